@@ -1,0 +1,19 @@
+"""What a test may find missing on a user's machine."""
+
+import functools
+import os
+import shutil
+import subprocess
+
+import pytest
+
+
+def need(condition, reason):
+    """Skips the test on a user's machine, and fails it in CI, which installs everything."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@functools.cache
+def real_gpu():
+    return bool(shutil.which("nvidia-smi")) and "GPU" in subprocess.getoutput("nvidia-smi -L")

@@ -1,0 +1,35 @@
+"""Machines with simulated cards: see tests/gpusim/README.md."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+class Machine:
+    """One set of cards. Processes started with `env` share them, and one reservation board."""
+
+    def __init__(self, libraries, ledger, cards="16384,24576", **variables):
+        self.ledger = Path(ledger)
+        search = filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")])
+        self.env = {
+            "LD_LIBRARY_PATH": os.pathsep.join(search),
+            "GPUSIM_DIR": str(ledger),
+            "GPUSIM_CARDS": cards,
+            "CUDA_VISIBLE_DEVICES": None,
+            "_TFALLOC_BOARD": uuid.uuid4().hex[:6],
+            **variables,
+        }
+
+    def usage(self, card, managed=False):
+        """MiB by live pid, read from the driver's ledger and not through the product."""
+        held = {}
+        for entry in self.ledger.glob(f"[0-9]*.{card}"):
+            pid = int(entry.stem)
+            try:
+                stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+                start, context, device, paged = map(int, entry.read_text().split())
+            except (OSError, ValueError):
+                continue
+            if context and stat[0] != "Z" and int(stat[19]) == start:
+                held[pid] = (paged if managed else context + device) >> 20
+        return held

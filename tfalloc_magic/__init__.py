@@ -1,0 +1,69 @@
+"""Share GPUs between TensorFlow notebooks.
+
+The names in ``__all__`` are the public Python interface. Every submodule is private. Names are
+imported on first use, so that loading the extension stays quick and a worker in another
+environment needs none of the kernel's libraries.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import TfallocError
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from .api import allocate, current, get_gpu_objects
+    from .gpus.sampler import snapshot
+    from .tasks import Executor, isolated
+
+__all__ = [
+    "Executor",
+    "TfallocError",
+    "allocate",
+    "current",
+    "get_gpu_objects",
+    "isolated",
+    "snapshot",
+]
+
+_HOMES = {
+    "Executor": ".tasks",
+    "allocate": ".api",
+    "current": ".api",
+    "get_gpu_objects": ".api",
+    "isolated": ".tasks",
+    "snapshot": ".gpus.sampler",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    from .magics import load
+
+    load(shell)
+
+
+def unload_ipython_extension(shell: InteractiveShell) -> None:
+    from .magics import unload
+
+    unload(shell)
+
+
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": "tfalloc_magic.server"}]
+
+
+def _jupyter_labextension_paths() -> list[dict[str, str]]:
+    return [{"src": "labextension", "dest": "tfalloc-magic"}]

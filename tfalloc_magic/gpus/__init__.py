@@ -1,0 +1,1 @@
+"""What the cards hold, and for whom."""

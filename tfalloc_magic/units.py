@@ -1,0 +1,29 @@
+"""Sizes and durations as text."""
+
+from __future__ import annotations
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def format_size(size: int) -> str:
+    """Bytes in binary units, as nvidia-smi counts them: ``512 MiB``, ``7.5 GiB``."""
+    if size >= GIB:
+        return f"{size / GIB:.1f}".removesuffix(".0") + " GiB"
+    if size >= MIB or size == 0:
+        return f"{size / MIB:.0f} MiB"
+    return f"{size / 1024:.0f} KiB" if size >= 1024 else f"{size} B"
+
+
+def format_duration(seconds: float) -> str:
+    """``0.25 s``, ``42 s``, ``5 min 3 s``, ``2 h 10 min``, ``3 d 4 h``."""
+    if seconds < 9.95:
+        return f"{round(seconds, 2):.2g} s"
+    whole = round(seconds)
+    for large, small, step, unit in (("d", "h", 86400, 3600), ("h", "min", 3600, 60)):
+        if whole >= step:
+            rest = whole % step // unit
+            return f"{whole // step} {large}" + (f" {rest} {small}" if rest else "")
+    if whole >= 60:
+        return f"{whole // 60} min" + (f" {whole % 60} s" if whole % 60 else "")
+    return f"{whole} s"

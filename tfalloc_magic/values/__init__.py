@@ -1,0 +1,1 @@
+"""Carrying values between a kernel and its workers."""

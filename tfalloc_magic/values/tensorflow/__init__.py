@@ -1,0 +1,1 @@
+"""Carrying TensorFlow objects. Nothing here is used where TensorFlow is not loaded."""
