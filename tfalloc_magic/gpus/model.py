@@ -1,11 +1,13 @@
 """The frozen picture of the machine that every view and every plan starts from.
 
-Sizes are bytes. A figure that is not known is ``None``.
+Sizes are bytes, and times are seconds since the epoch. A figure that is not known is ``None``.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,27 @@ class Process:
     memory: int | None
     user: str | None = None
     command: str | None = None
+    """For another user's process, only the program's name."""
     notebook: str | None = None
+    started: float | None = None
+    """``None`` if the process is not ours to see."""
+    role: str | None = None
+    """kernel, worker, kept, task, template, spare, or child (any other process of a notebook)."""
+    kernel: int | None = None
+    """The pid of the kernel or script that it works for. A kernel has its own."""
+    cell: int | None = None
+    """The execution count of the cell that a worker runs."""
+    share: int | None = None
+    release_at: float | None = None
+    """When an idle kept worker will be released."""
+    host_memory: int | None = None
+    """Resident memory."""
+    unknown: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Why a field is ``None``, by its name."""
+
+    @property
+    def age(self) -> float | None:
+        return None if self.started is None else max(0.0, time.time() - self.started)
 
 
 @dataclass(frozen=True)
@@ -26,17 +48,50 @@ class Card:
     index: int
     """As nvidia-smi counts. A slice has its parent's index."""
     uuid: str
+    """Empty if the card has never answered."""
     name: str
     total: int | None = None
     """What processes can use: the driver's own reserve is left out."""
     used: int | None = None
     free: int | None = None
     processes: tuple[Process, ...] = ()
+    """Largest first."""
     mig_index: int | None = None
     """The slice's number on its card; ``None`` for a whole card."""
     compute_capability: tuple[int, int] | None = None
     error: str | None = None
     """Why the card does not answer."""
+    utilization: int | None = None
+    """Percent."""
+    temperature: int | None = None
+    """Degrees Celsius. A slice has its parent's temperature and power."""
+    power: float | None = None
+    """Watts."""
+    power_limit: float | None = None
+    reserved: tuple[Process, ...] = ()
+    """Processes that were promised a ``share`` and are not on the card yet."""
+    waiting: tuple[Process, ...] = ()
+    """Processes that queue for a ``share``."""
+    unknown: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Why a field is ``None``, or ``processes`` is empty, by its name."""
+
+    @property
+    def unattributed(self) -> int | None:
+        """Memory in use that the driver puts down to no process."""
+        if self.used is None:
+            return None
+        return max(0, self.used - sum(process.memory or 0 for process in self.processes))
+
+
+@dataclass(frozen=True)
+class Host:
+    """The machine's own memory."""
+
+    name: str
+    total: int
+    used: int
+    processes: tuple[Process, ...] = ()
+    """Kernels and their workers, whether they use a card or not. See their ``host_memory``."""
 
 
 @dataclass(frozen=True)
@@ -44,3 +99,7 @@ class Snapshot:
     cards: tuple[Card, ...] = ()
     error: str | None = None
     """Why there is no driver to ask."""
+    driver: str | None = None
+    """The driver's version."""
+    host: Host | None = None
+    time: float = field(default_factory=time.time, compare=False)

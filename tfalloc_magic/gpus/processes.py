@@ -1,0 +1,123 @@
+"""What the operating system tells about a process. The slow facts are remembered for a while."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import psutil
+
+_T = TypeVar("_T")
+
+_REMEMBER = 10.0
+_MAX_COMMAND = 400
+_KERNEL_MODULES = {"ipykernel", "ipykernel_launcher", "xpython_launcher"}
+_HOST_PID_NAMESPACE = "pid:[4026531836]"  # A constant of Linux.
+_DRIVER_MAPPING = re.compile(rb"/libcuda\.so|/dev/nvidia|/dev/dxg")
+
+
+@dataclass(frozen=True)
+class Facts:
+    process: psutil.Process
+    started: float
+    parent: int
+    user: str | None
+    command: str | None
+    runs_kernel: bool
+    """Its command starts a Jupyter kernel. So does the command of a kernel's forked child."""
+    session: str | None
+    """The notebook that the server named at the kernel's start. A rename makes it stale."""
+    expires: float
+
+    @functools.cached_property
+    def uses_driver(self) -> bool | None:
+        """``None`` if we may not look."""
+        try:
+            with open(f"/proc/{self.process.pid}/maps", "rb") as maps:
+                return _DRIVER_MAPPING.search(maps.read()) is not None
+        except OSError:
+            return None
+
+    def resident(self) -> int | None:
+        """Bytes of host memory; ``None`` once it has ended."""
+        return _permitted(lambda: self.process.memory_info().rss) or None
+
+
+def _permitted(query: Callable[[], _T]) -> _T | None:
+    with contextlib.suppress(psutil.Error, OSError):
+        return query()
+    return None
+
+
+def _decodable(text: str) -> str:
+    """Bytes that are not UTF-8 arrive as lone surrogates, which no view could encode."""
+    return text.encode(errors="replace").decode()
+
+
+def _inspect(process: psutil.Process) -> Facts:
+    with process.oneshot():
+        words = _permitted(process.cmdline) or []
+        ours = _permitted(lambda: process.uids().real) == os.getuid()
+        # Arguments can hold secrets, and a process can write them into its first word.
+        command = shlex.join(words) if ours and words else _permitted(process.name)
+        session = (_permitted(process.environ) or {}).get("JPY_SESSION_NAME")
+        return Facts(
+            process,
+            started=process.create_time(),
+            parent=process.ppid(),
+            user=_permitted(process.username),
+            command=command and _decodable(command[:_MAX_COMMAND]),
+            runs_kernel="-f" in words
+            and any(os.path.basename(w).removesuffix(".py") in _KERNEL_MODULES for w in words[1:]),
+            session=_decodable(session) if session else None,
+            expires=time.monotonic() + _REMEMBER,
+        )
+
+
+@functools.cache
+def in_host_namespace() -> bool:
+    return _permitted(lambda: os.readlink("/proc/self/ns/pid")) == _HOST_PID_NAMESPACE
+
+
+class ProcessTable:
+    """The processes at one moment. It reuses what the table before it found out."""
+
+    def __init__(self, before: ProcessTable | None = None) -> None:
+        self._before = before._seen if before else {}
+        self._seen: dict[int, Facts | None] = {}
+
+    def get(self, pid: int) -> Facts | None:
+        if pid not in self._seen:
+            self._seen[pid] = _permitted(lambda: self._look_up(pid)) if 0 < pid < 2**31 else None
+        return self._seen[pid]
+
+    def _look_up(self, pid: int) -> Facts:
+        process = psutil.Process(pid)  # Equal to an older one only if the pid was not reused.
+        known = self._before.get(pid)
+        if known and known.process == process and known.expires > time.monotonic():
+            return known
+        return _inspect(process)
+
+    def uses_driver(self, pid: int) -> bool | None:
+        """Whether the process has the driver loaded. A no is asked again, as it can change."""
+        facts = self.get(pid)
+        if facts is None:
+            return False
+        if vars(facts).get("uses_driver") is False:
+            del vars(facts)["uses_driver"]
+        return facts.uses_driver
+
+    def lineage(self, pid: int) -> list[Facts]:
+        """The process, its parent, and so on."""
+        line: dict[int, Facts] = {}
+        while pid not in line and (facts := self.get(pid)):
+            line[pid] = facts
+            pid = facts.parent
+        return list(line.values())
