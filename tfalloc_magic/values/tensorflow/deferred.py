@@ -1,0 +1,77 @@
+"""TensorFlow objects that are built on first use.
+
+Building one starts the context, and may call a notebook's functions, which need their globals.
+Neither can happen while values are being loaded. Until then the object is an empty instance of a
+subclass, and the first attribute that it lacks turns it into the real thing, in place.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_PLAN = "_tfalloc_deferred"
+_lock = threading.RLock()
+
+
+def shell(kind: type) -> Any:
+    """An empty instance of `kind`, to be given to `defer`."""
+    return object.__new__(_deferred_kind(kind))
+
+
+def defer(value: Any, build: Callable[..., None], arguments: tuple[Any, ...]) -> Any:
+    """Arranges for `build(value, *arguments)` to run, eagerly, when the shell is first used."""
+    vars(value)[_PLAN] = (build, arguments)
+    return value
+
+
+def waiting_arguments(value: Any) -> tuple[Any, ...] | None:
+    """What `defer` was given, if the value has not been built yet."""
+    plan = vars(value).get(_PLAN)
+    return plan and plan[1]
+
+
+def real_kind(value: Any) -> Any:
+    return vars(type(value)).get("_tfalloc_kind", type(value))
+
+
+def build_now(value: Any) -> None:
+    with _lock:
+        plan = vars(value).pop(_PLAN, None)
+        if plan is None:
+            return
+        before, waiting_kind = dict(vars(value)), type(value)
+        object.__setattr__(value, "__class__", real_kind(value))
+        tf = sys.modules["tensorflow"]
+        try:
+            with tf.init_scope(), tf.device(None):
+                plan[0](value, *plan[1])
+        except BaseException:  # Also an interrupt: the next use starts again.
+            vars(value).clear()
+            vars(value).update(before, **{_PLAN: plan})
+            object.__setattr__(value, "__class__", waiting_kind)
+            raise
+        vars(value).update(before)
+
+
+def _build_and_get(value: Any, name: str) -> Any:
+    if _PLAN not in vars(value):
+        raise AttributeError(name)
+    build_now(value)
+    return getattr(value, name)
+
+
+@functools.cache
+def _deferred_kind(kind: Any) -> Any:
+    members = {
+        "__getattr__": _build_and_get,
+        "__module__": kind.__module__,
+        "__qualname__": kind.__qualname__,
+        "__doc__": kind.__doc__,
+        "__slots__": (),
+        "_tfalloc_kind": kind,
+    }
+    return type(kind)(kind.__name__, (kind,), members)

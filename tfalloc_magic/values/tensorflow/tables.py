@@ -1,0 +1,161 @@
+"""Carries lookup tables and `tf.random.Generator`, by their contents.
+
+Tables keep their constructor's arguments only in private attributes, which are read here.
+"""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from typing import Any
+
+from tfalloc_magic.values.tensorflow import deferred
+
+_TOKEN = "_tfalloc_token"
+
+
+def reduce(value: Any) -> Any:
+    lookup = sys.modules.get("tensorflow.python.ops.lookup_ops")
+    if lookup is None:
+        return NotImplemented
+    if isinstance(value, _random_ops().Generator):
+        return _generator, (deferred.real_kind(value), *_describe(value)), _added(value)
+    if isinstance(value, lookup.KeyValueTensorInitializer):
+        return _construct, (
+            type(value),
+            lookup.KeyValueTensorInitializer,
+            value._keys,
+            value._values,
+        )
+    if isinstance(value, lookup.TextFileInitializer):
+        arguments = (value._filename_arg, value.key_dtype, value._key_index, value.value_dtype)
+        arguments += (value._value_index, value._vocab_size, value._delimiter, value._name)
+        return _construct, (type(value), lookup.TextFileInitializer, *arguments, value._offset)
+    if not isinstance(value, lookup.LookupInterface):
+        return NotImplemented
+    for kind, describe in (
+        (lookup.StaticHashTable, _static),
+        (lookup.StaticVocabularyTable, _vocabulary),
+        (lookup.IdTableWithHashBuckets, _buckets),
+        (lookup.MutableHashTable, _mutable),
+        (lookup.DenseHashTable, _dense),
+    ):
+        if isinstance(value, kind):
+            rebuild, arguments = describe(value)
+            return rebuild, (type(value), kind, *arguments), _added(value)
+    return NotImplemented
+
+
+def _added(value: Any) -> dict[str, Any] | None:
+    return {name: item for name, item in vars(value).items() if name[0] != "_"} or None
+
+
+def _construct(kind: Any, base: Any, *arguments: Any) -> Any:
+    """A subclass's own constructor may take anything, so TensorFlow's is called."""
+    value = object.__new__(kind)
+    base.__init__(value, *arguments)
+    return value
+
+
+def _static(table: Any) -> tuple[Any, tuple[Any, ...]]:
+    tf = sys.modules["tensorflow"]
+    initializer = table._initializer
+    if not isinstance(initializer, tf.lookup.KeyValueTensorInitializer) and table.size():
+        # The file or dataset that filled it may have changed since.
+        initializer = tf.lookup.KeyValueTensorInitializer(*table.export())
+    return _construct, (initializer, table._default_value, table._name, table._is_anonymous)
+
+
+def _vocabulary(table: Any) -> tuple[Any, tuple[Any, ...]]:
+    return _build_vocabulary, (table._table, table._num_oov_buckets, table.key_dtype, table.name)
+
+
+def _build_vocabulary(kind: Any, base: Any, inner: Any, buckets: int, key: Any, name: str) -> Any:
+    """Keeps the inner table itself, which traced functions refer to."""
+    table = _construct(kind, base, None, buckets, None, name)
+    table._table, table._key_dtype = inner, key
+    if inner is not None:
+        table._initializer = table._track_trackable(inner._initializer, "_initializer")
+    return table
+
+
+def _buckets(table: Any) -> tuple[Any, tuple[Any, ...]]:
+    arguments = table._table, table._num_oov_buckets, table._hasher_spec, table.name
+    return _construct, (*arguments, table.key_dtype)
+
+
+def _mutable(table: Any) -> tuple[Any, tuple[Any, ...]]:
+    arguments = table.key_dtype, table.value_dtype, table._default_value, table._name
+    return _build_filled, (table.export(), *arguments, table._checkpoint, table._is_anonymous)
+
+
+def _dense(table: Any) -> tuple[Any, tuple[Any, ...]]:
+    arguments = table.key_dtype, table.value_dtype, table._default_value, table._empty_key
+    arguments += (table._deleted_key, table._initial_num_buckets, table._name, table._checkpoint)
+    return _build_filled, (table.export(), *arguments, table._is_anonymous)
+
+
+def _build_filled(kind: Any, base: Any, contents: tuple[Any, Any], *arguments: Any) -> Any:
+    table = _construct(kind, base, *arguments)
+    keys, values = contents
+    sys.modules["tensorflow"].raw_ops.LookupTableImportV2(
+        table_handle=table.resource_handle, keys=keys, values=values
+    )
+    return table
+
+
+def _random_ops() -> Any:
+    return sys.modules["tensorflow.python.ops.stateful_random_ops"]
+
+
+def _describe(generator: Any) -> tuple[str, int, Any]:
+    """The token tells, in another process, that a variable's generator is the global one."""
+    token = vars(generator).setdefault(_TOKEN, uuid.uuid4().hex)
+    return token, int(generator.algorithm), generator.state
+
+
+def _generator(kind: Any, token: str, algorithm: int, state: Any) -> Any:
+    generator = _random_ops().global_generator
+    if generator is None or vars(generator).get(_TOKEN) != token:
+        generator = object.__new__(kind)
+        vars(generator)[_TOKEN] = token
+    elif (waiting := deferred.waiting_arguments(generator)) is None:
+        return generator
+    else:  # The global one has moved on in cells that did not name this variable.
+        state.assign(waiting[1])
+        deferred.defer(generator, _build_generator, (algorithm, state))
+        deferred.build_now(generator)
+        return generator
+    _build_generator(generator, algorithm, state)
+    return generator
+
+
+def _build_generator(generator: Any, algorithm: int, state: Any) -> None:
+    _random_ops().Generator.__init__(generator, state=state, alg=algorithm)
+
+
+def describe_global_generator() -> tuple[str, int, list[int]] | None:
+    """What `tf.random.get_global_generator()` returns, as plain values; None before it is used."""
+    generator = _random_ops().global_generator
+    if generator is None:
+        return None
+    if (waiting := deferred.waiting_arguments(generator)) is not None:
+        return vars(generator)[_TOKEN], *waiting
+    token, algorithm, state = _describe(generator)
+    return token, algorithm, state.numpy().tolist()
+
+
+def install_global_generator(description: tuple[str, int, list[int]] | None) -> None:
+    """Does not start the context."""
+    ops, generator = _random_ops(), None
+    if description is not None:
+        token, algorithm, state = description
+        generator = ops.global_generator
+        if generator is None or vars(generator).get(_TOKEN) != token:
+            generator = deferred.shell(ops.Generator)
+            vars(generator)[_TOKEN] = token
+        elif deferred.waiting_arguments(generator) is None:
+            generator.reset(state)
+            return
+        deferred.defer(generator, _build_generator, (algorithm, state))
+    ops.global_generator = generator
