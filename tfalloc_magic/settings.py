@@ -251,7 +251,7 @@ def parse(line: str, namespace: Mapping[str, Any] | None = None) -> Settings:
 
 
 def from_arguments(arguments: Iterable[str]) -> Settings:
-    """Reads a command line. The shell has removed the quotes, so a path is one argument as it is."""
+    """Reads a command line. The shell has removed the quotes, so a path is taken as it is."""
     words, takes_text = [], False
     for argument in arguments:
         key, equals, value = argument.partition("=")

@@ -171,7 +171,7 @@ class Scanner:
         raise SettingsError("A quotation mark is not closed.")
 
     def _character(self) -> object:
-        """The next character, or the value of the ``{expression}`` or ``$name`` that starts here."""
+        """The next character, or the value of the ``{expression}`` or ``$name`` here."""
         line, start = self._line, self._at
         char = line[start]
         self._at += 1

@@ -1,0 +1,29 @@
+"""Applies a plan to a fresh worker."""
+
+from __future__ import annotations
+
+import sys
+
+from ..settings import Settings
+from . import environment, limits
+from .guard import guard, install
+from .import_hook import around_import
+from .plan import Plan
+from .quiet import set_python_log
+
+
+def enforce(plan: Plan, settings: Settings) -> None:
+    """TensorFlow's context must not have started. Devices may be listed, under the plan's mask."""
+    environment.set_mask(plan.mask, pinned=True)
+    guard.plan, guard.threads = plan, settings.threads
+    guard.loglevel = environment.log_level(settings)
+    if settings.nproc:
+        limits.set_nproc(settings.nproc)
+    if settings.threads:
+        environment.set_variables(environment.import_environment(settings))
+        limits.limit_loaded_pools(settings.threads)
+    if "tensorflow" in sys.modules:
+        install()
+        set_python_log(guard.loglevel)
+    else:
+        around_import()
