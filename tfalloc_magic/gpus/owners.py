@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import psutil
 
-from . import board
+from . import board, notebooks
 from .model import Card, Host, Process
 from .processes import Facts, ProcessTable, in_host_namespace
 
@@ -61,9 +61,7 @@ class Owners:
         """``search`` also finds the kernels that have not loaded tfalloc, at a higher cost."""
         pids = {*self._labels, *self._kernels}
         if search:
-            pids.update(
-                pid for pid in psutil.pids() if (f := self._table.get(pid)) and f.runs_kernel
-            )
+            pids.update(self._table.kernels())
         named = (self._name(Process(pid, None), None) for pid in sorted(pids))
         memory = psutil.virtual_memory()
         return Host(
@@ -87,7 +85,13 @@ class Owners:
         if pid in self._kernels:
             return True
         parent = self._table.get(facts.parent)
-        return facts.runs_kernel and not (parent and parent.runs_kernel)
+        return facts.connection_file not in (None, parent and parent.connection_file)
+
+    def _notebook(self, line: list[Facts], served: int | None) -> str | None:
+        if served and self._kernels[served]:
+            return self._kernels[served]
+        files = (facts.connection_file for facts in line if facts.connection_file)
+        return next(filter(None, map(notebooks.path_of, files)), line[0].session)
 
     def _name(self, process: Process, share: int | None) -> Process:
         line = self._table.lineage(process.pid)
@@ -109,7 +113,7 @@ class Owners:
             process,
             user=facts.user,
             command=facts.command,
-            notebook=(self._kernels[served] if served else None) or facts.session,
+            notebook=self._notebook(line, served),
             started=facts.started,
             role=role,
             kernel=served or nearest or claimed,

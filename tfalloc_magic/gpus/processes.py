@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import re
-import shlex
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,20 +29,11 @@ class Facts:
     parent: int
     user: str | None
     command: str | None
-    runs_kernel: bool
-    """Its command starts a Jupyter kernel. So does the command of a kernel's forked child."""
+    connection_file: str | None
+    """Set if its command starts a Jupyter kernel, as the command of a kernel's fork also does."""
     session: str | None
     """The notebook that the server named at the kernel's start. A rename makes it stale."""
     expires: float
-
-    @functools.cached_property
-    def uses_driver(self) -> bool | None:
-        """``None`` if we may not look."""
-        try:
-            with open(f"/proc/{self.process.pid}/maps", "rb") as maps:
-                return _DRIVER_MAPPING.search(maps.read()) is not None
-        except OSError:
-            return None
 
     def resident(self) -> int | None:
         """Bytes of host memory; ``None`` once it has ended."""
@@ -61,12 +51,26 @@ def _decodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _connection_file(words: list[str]) -> str | None:
+    if _KERNEL_MODULES.isdisjoint(os.path.basename(word).removesuffix(".py") for word in words):
+        return None
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        flag, _, value = word.partition("=")
+        if flag in ("-f", "--f"):
+            return value or following
+    return None
+
+
+def _command_words(pid: int) -> list[str]:
+    return _permitted(lambda: psutil.Process(pid).cmdline()) or []
+
+
 def _inspect(process: psutil.Process) -> Facts:
     with process.oneshot():
         words = _permitted(process.cmdline) or []
         ours = _permitted(lambda: process.uids().real) == os.getuid()
         # Arguments can hold secrets, and a process can write them into its first word.
-        command = shlex.join(words) if ours and words else _permitted(process.name)
+        command = " ".join(words) if ours and words else _permitted(process.name)
         session = (_permitted(process.environ) or {}).get("JPY_SESSION_NAME")
         return Facts(
             process,
@@ -74,8 +78,7 @@ def _inspect(process: psutil.Process) -> Facts:
             parent=process.ppid(),
             user=_permitted(process.username),
             command=command and _decodable(command[:_MAX_COMMAND]),
-            runs_kernel="-f" in words
-            and any(os.path.basename(w).removesuffix(".py") in _KERNEL_MODULES for w in words[1:]),
+            connection_file=_connection_file(words),
             session=_decodable(session) if session else None,
             expires=time.monotonic() + _REMEMBER,
         )
@@ -86,12 +89,21 @@ def in_host_namespace() -> bool:
     return _permitted(lambda: os.readlink("/proc/self/ns/pid")) == _HOST_PID_NAMESPACE
 
 
+def _maps_driver(pid: int) -> bool:
+    with open(f"/proc/{pid}/maps", "rb") as maps:
+        return _DRIVER_MAPPING.search(maps.read()) is not None
+
+
 class ProcessTable:
     """The processes at one moment. It reuses what the table before it found out."""
 
     def __init__(self, before: ProcessTable | None = None) -> None:
-        self._before = before._seen if before else {}
         self._seen: dict[int, Facts | None] = {}
+        self._driver_users: set[psutil.Process] = set()
+        self._dismissals: dict[int, int] = {}
+        self._seen_before = before._seen if before else {}
+        self._driver_users_before = before._driver_users if before else set()
+        self._dismissals_before = before._dismissals if before else {}
 
     def get(self, pid: int) -> Facts | None:
         if pid not in self._seen:
@@ -100,19 +112,20 @@ class ProcessTable:
 
     def _look_up(self, pid: int) -> Facts:
         process = psutil.Process(pid)  # Equal to an older one only if the pid was not reused.
-        known = self._before.get(pid)
+        known = self._seen_before.get(pid)
         if known and known.process == process and known.expires > time.monotonic():
             return known
         return _inspect(process)
 
     def uses_driver(self, pid: int) -> bool | None:
-        """Whether the process has the driver loaded. A no is asked again, as it can change."""
+        """Whether the process has the driver loaded; ``None`` if we may not look."""
         facts = self.get(pid)
         if facts is None:
             return False
-        if vars(facts).get("uses_driver") is False:
-            del vars(facts)["uses_driver"]
-        return facts.uses_driver
+        loaded = facts.process in self._driver_users_before or _permitted(lambda: _maps_driver(pid))
+        if loaded:
+            self._driver_users.add(facts.process)
+        return loaded
 
     def lineage(self, pid: int) -> list[Facts]:
         """The process, its parent, and so on."""
@@ -121,3 +134,18 @@ class ProcessTable:
             line[pid] = facts
             pid = facts.parent
         return list(line.values())
+
+    def kernels(self) -> list[int]:
+        """Every pid with a kernel's command.
+
+        A login node has thousands of processes, so each is looked at only twice: the first look
+        may fall between its fork and its exec.
+        """
+        found = []
+        for pid in psutil.pids():
+            dismissals = self._dismissals_before.get(pid, 0)
+            if dismissals < 2 and _connection_file(_command_words(pid)):
+                found.append(pid)
+            else:
+                self._dismissals[pid] = dismissals + 1
+        return found

@@ -1,0 +1,57 @@
+import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
+import { ICommandPalette } from '@jupyterlab/apputils';
+import { ISettingRegistry } from '@jupyterlab/settingregistry';
+import { IStatusBar } from '@jupyterlab/statusbar';
+
+import { Actions } from './actions';
+import { Api } from './api';
+import { Monitor } from './model';
+import { Sidebar } from './sidebar';
+import { StatusItem, followCurrentKernel } from './status';
+
+const PLUGIN = 'tfalloc-magic:plugin';
+const SHOW = 'tfalloc-magic:show';
+
+/** Notebook 7 has no layout restorer and no status bar, so all are optional. */
+function activate(
+  app: JupyterFrontEnd,
+  palette: ICommandPalette | null,
+  restorer: ILayoutRestorer | null,
+  registry: ISettingRegistry | null,
+  statusBar: IStatusBar | null
+): void {
+  const monitor = new Monitor(new Api(app.serviceManager.serverSettings));
+  const sidebar = new Sidebar(monitor, new Actions(app, monitor));
+  app.shell.add(sidebar, 'left', { rank: 250 });
+  restorer?.add(sidebar, sidebar.id);
+
+  const show = () => app.shell.activateById(sidebar.id);
+  app.commands.addCommand(SHOW, { label: 'Show GPU Monitor', execute: show });
+  palette?.addItem({ command: SHOW, category: 'GPU' });
+
+  statusBar?.registerStatusItem(PLUGIN, {
+    item: new StatusItem(monitor, show),
+    align: 'left',
+    rank: 3
+  });
+  void app.restored.then(() => followCurrentKernel(app.shell, monitor));
+
+  registry
+    ?.load(PLUGIN)
+    .then(settings => {
+      const apply = () => monitor.setInterval(settings.get('refreshSeconds').composite as number);
+      settings.changed.connect(apply);
+      apply();
+    })
+    .catch(error => console.error('The GPU Monitor’s settings did not load.', error));
+}
+
+const plugin: JupyterFrontEndPlugin<void> = {
+  id: PLUGIN,
+  description: 'Shows which notebook holds the GPU memory, and gets it back.',
+  autoStart: true,
+  optional: [ICommandPalette, ILayoutRestorer, ISettingRegistry, IStatusBar],
+  activate
+};
+
+export default plugin;

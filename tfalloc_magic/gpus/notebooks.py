@@ -1,0 +1,44 @@
+"""Tells other processes which notebook a kernel serves now.
+
+A kernel's environment names its notebook as it was called at the start, which is often
+Untitled.ipynb. So the server keeps the present path in a file beside the kernel's connection
+file, in the user's private runtime folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+
+_SUFFIX = ".notebook"
+
+
+def path_of(connection_file: str) -> str | None:
+    try:
+        # Without O_NONBLOCK, a pipe of that name would stop every view.
+        with open(os.open(connection_file + _SUFFIX, os.O_RDONLY | os.O_NONBLOCK), "rb") as note:
+            return (note.read(4096) or b"").decode(errors="replace") or None
+    except OSError:
+        return None
+
+
+class Publisher:
+    """Owns the files of one server."""
+
+    def __init__(self) -> None:
+        self._written: dict[str, str] = {}
+
+    def publish(self, paths: Mapping[str, str]) -> None:
+        """``paths`` has every notebook's path by its kernel's connection file."""
+        for connection_file in self._written.keys() - paths.keys():
+            with contextlib.suppress(OSError):
+                os.unlink(connection_file + _SUFFIX)
+        for connection_file, path in paths.items() - self._written.items():
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+            with (
+                contextlib.suppress(OSError),
+                open(os.open(connection_file + _SUFFIX, flags, 0o600), "wb") as note,
+            ):
+                note.write(os.fsencode(path))
+        self._written = dict(paths)

@@ -1,0 +1,61 @@
+"""This server's kernels. They are listed anew each time, as restarts and renames change them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from jupyter_client.provisioning.local_provisioner import LocalProvisioner
+from jupyter_core.utils import ensure_async
+
+
+@dataclass(frozen=True)
+class Kernel:
+    id: str
+    pid: int
+    state: str | None
+    last_activity: float | None
+    path: str | None
+    """Of its session, from the server's root."""
+    type: str | None
+    """Of its session: notebook, console or file."""
+    name: str | None
+    connection_file: str
+
+    @property
+    def notebook(self) -> str | None:
+        """A console's path is a random id, so it goes by its name."""
+        return self.name or self.path if self.type == "console" else self.path
+
+
+async def list_kernels(server: Any) -> list[Kernel]:
+    """Those on this machine: the pid of a kernel behind a gateway means nothing here."""
+    sessions: dict[str, dict[str, Any]] = {}
+    for session in await ensure_async(server.session_manager.list_sessions()):
+        kernel_id = (session.get("kernel") or {}).get("id", "")
+        if kernel_id not in sessions or session["type"] == "notebook":
+            sessions[kernel_id] = session
+    kernels = []
+    for kernel_id in server.kernel_manager.list_kernel_ids():
+        manager = server.kernel_manager.get_kernel(kernel_id)
+        provisioner = getattr(manager, "provisioner", None)
+        if not (isinstance(provisioner, LocalProvisioner) and provisioner.pid):
+            continue
+        if not provisioner.has_process:
+            continue
+        session = sessions.get(kernel_id, {})
+        active = getattr(manager, "last_activity", None)
+        kernels.append(
+            Kernel(
+                kernel_id,
+                provisioner.pid,
+                getattr(manager, "execution_state", None),
+                active.timestamp() if active else None,
+                session.get("path"),
+                session.get("type"),
+                session.get("name"),
+                os.fspath(manager.connection_file),
+            )
+        )
+    return kernels

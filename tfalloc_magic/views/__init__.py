@@ -1,0 +1,1 @@
+"""A snapshot as text, HTML and JSON."""
