@@ -1,0 +1,150 @@
+"""Functions in workers: `@isolated` for one call, and `Executor` for many."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from .allocation.limits import nproc_warning
+from .allocation.process import in_force
+from .errors import SettingsError
+from .settings import KEYS, Settings, from_keywords, parse
+from .workers import running
+from .workers.calls import Call, run_call, shell_context
+from .workers.console import Console
+from .workers.interrupts import Interrupts
+from .workers.sweep import Sweep, cancel_sweeps
+from .workers.templates import this_front
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_FOR_FUNCTIONS = [name for name in KEYS if name not in ("in", "out", "keep", "isolate", "idle")]
+_SLURM_JOBS = 8
+
+
+def _read(keywords: dict[str, object], where: str) -> Settings:
+    settings = from_keywords(keywords)
+    settings.only(_FOR_FUNCTIONS, where)
+    return settings
+
+
+class _Isolated(Generic[P, R]):
+    def __init__(self, function: Callable[P, R], words: str) -> None:
+        if not callable(function):
+            raise SettingsError(
+                f"@isolated takes keywords, as in @isolated(gpu=0, mem='8GB'), not {function!r}."
+            )
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._words = function, words
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if running.function is self._function:  # It calls itself, and is isolated already.
+            return self._function(*args, **kwargs)
+        settings = parse(self._words).over(in_force())
+        call = Call(self._function, args, kwargs, settings, context=shell_context())
+        with Interrupts().counting() as interrupts:
+            audience = _audience(settings, interrupts)
+            try:
+                result: R = run_call(call, audience, interrupts)
+            finally:
+                audience.close()
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Isolated, (self._function, self._words)
+
+    def __repr__(self) -> str:
+        return f"<isolated {self._function!r}>"
+
+
+def _audience(settings: Settings, interrupts: Interrupts) -> Console:
+    if this_front() == "script":
+        return Console(settings, interrupts)
+    from .workers.relay import Relay
+
+    return Relay(sys.modules["IPython"].get_ipython(), settings, interrupts)
+
+
+@overload
+def isolated(function: Callable[P, R], /, **settings: object) -> Callable[P, R]: ...
+@overload
+def isolated(**settings: object) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def isolated(function: Any = None, /, **settings: object) -> Any:
+    """Makes each call of the function run in a new worker, which then gives the GPU back.
+
+    The arguments and the globals that the function reads go in, and its result comes back. An
+    exception is raised again here, with the worker's traceback. The settings are those of
+    ``%%tf_isolated``, as keywords::
+
+        @isolated(gpu="auto", mem="8GB")
+        def embed(texts): ...
+    """
+    words = _read(settings, "@isolated").words()
+    if function is None:
+        return lambda function: _Isolated(function, words)
+    return _Isolated(function, words)
+
+
+class Executor(concurrent.futures.Executor):
+    """Runs each task in a new worker with its own share. The settings are `isolated`'s.
+
+    Tasks queue until their share is free. A future's ``output`` holds what its task printed, and
+    ``cancel()`` stops a task even while it runs.
+    """
+
+    def __init__(self, max_workers: int | None = None, **settings: object) -> None:
+        given = _read(settings, "Executor").over(in_force())
+        cores = len(os.sched_getaffinity(0))
+        if max_workers is None:
+            max_workers = _SLURM_JOBS if given.on == "slurm" else min(cores, 32)
+        if isinstance(max_workers, bool) or not isinstance(max_workers, int) or max_workers < 1:
+            raise SettingsError(f"max_workers={max_workers!r}: give a whole number, 1 or more.")
+        usual = parse("wait=forever")
+        if given.on != "slurm":
+            usual = replace(usual, threads=max(1, cores // max_workers))
+        self._settings = given.over(usual)
+        self._sweep = Sweep(max_workers)
+        if warning := nproc_warning():
+            self._sweep.progress.notice(warning)
+        _cancel_on_interrupted_cell()
+
+    def submit(
+        self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> concurrent.futures.Future[R]:
+        settings = self._settings
+        if isinstance(fn, _Isolated):
+            settings, fn = parse(fn._words).over(settings), fn._function
+        return self._sweep.add(Call(fn, args, kwargs, settings, context=shell_context(brief=True)))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._sweep.closed = True
+        if cancel_futures:
+            self._sweep.cancel_all()
+        if wait:
+            self._sweep.join()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.shutdown(cancel_futures=kind is not None and issubclass(kind, KeyboardInterrupt))
+
+
+def _after_cell(result: Any) -> None:
+    if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
+        cancel_sweeps()
+
+
+def _cancel_on_interrupted_cell() -> None:
+    """An interrupt in `wait` or `as_completed` passes through no code of ours."""
+    if this_front() != "script":
+        events = sys.modules["IPython"].get_ipython().events
+        if _after_cell not in events.callbacks["post_run_cell"]:
+            events.register("post_run_cell", _after_cell)

@@ -1,0 +1,96 @@
+"""Keeping hold of descendants, so that none outlives its owner.
+
+A subreaper inherits the orphans below it. It can therefore end a whole tree by killing only its
+own children, whose ids cannot be reused before it reaps them.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    with suppress(AttributeError):
+        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_on_parent_death(parent: int, number: int) -> None:
+    """Linux watches the thread that forked us, so the parent must fork from its main thread."""
+    _prctl(_PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), number)
+
+
+def children(pid: int) -> list[int]:
+    """Threads may come and go during the call; their children move to a thread that stays."""
+    tasks = Path(f"/proc/{pid}/task")
+    found: list[int] = []
+    if (tasks / str(pid) / "children").exists():
+        with suppress(OSError):
+            for task in tasks.iterdir():
+                with suppress(OSError):
+                    found += map(int, (task / "children").read_text().split())
+        return found
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == pid:
+                found.append(int(stat.parent.name))
+    return found
+
+
+def family(pid: int) -> list[int]:
+    """The process and its descendants."""
+    members = [pid]
+    for member in members:
+        members += children(member)
+    return members
+
+
+def end_children(spare: Container[int] = ()) -> None:
+    """Kills and reaps each child that is not spared, and then the orphans that this leaves."""
+    untouchable: set[int] = set()
+    while doomed := {pid for pid in children(os.getpid()) if pid not in spare} - untouchable:
+        for pid in doomed:
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except OSError:  # It has become another user, as under sudo.
+                untouchable.add(pid)
+        for pid in doomed - untouchable:
+            with suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+class ChildAlarm:
+    """`fd` becomes readable when a child ends or SIGTERM arrives."""
+
+    _SIGNALS = (signal.SIGCHLD, signal.SIGTERM)
+
+    def __init__(self) -> None:
+        self.fd, self._bell = os.pipe()
+        os.set_blocking(self._bell, False)
+        signal.set_wakeup_fd(self._bell, warn_on_full_buffer=False)
+        for number in self._SIGNALS:
+            signal.signal(number, lambda *_: None)
+
+    def says_stop(self) -> bool:
+        """Silences the alarm, which must be ringing."""
+        return signal.SIGTERM in os.read(self.fd, 4096)
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        os.close(self._bell)
+        os.close(self.fd)
+        for number in self._SIGNALS:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,84 @@
+"""A worker's standard output and error: plain pipes, for Python and native code alike.
+
+What is in a pipe survives the worker's crash, and a full pipe slows the worker down instead of
+filling anyone's memory.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import fcntl
+import io
+import os
+import sys
+import termios
+import threading
+import time
+from contextlib import suppress
+
+_LINE_BUFFERED = 1  # _IOLBF
+_libc = ctypes.CDLL(None)
+
+
+def open_streams() -> None:
+    """Call this before any import: logging handlers keep the stream that they first saw."""
+    for name, fd in (("stdout", 1), ("stderr", 2)):
+        buffer = io.BufferedWriter(io.FileIO(fd, "w", closefd=False))
+        stream = io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+
+
+class Streams:
+    def __init__(self, stdout: int, stderr: int) -> None:
+        self._pipes = (stdout, stderr)  # Our own copies: a cell may redirect descriptors 1 and 2.
+        self._streams = (sys.stdout, sys.stderr)
+        self._flushing = threading.RLock()
+        self.flush()
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        with suppress(ValueError):
+            _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, _LINE_BUFFERED, 4096)
+        # A child that is forked in the middle of a flush would find the stream locked for ever.
+        os.register_at_fork(
+            before=self._flushing.acquire,
+            after_in_parent=self._flushing.release,
+            after_in_child=self._renew_lock,
+        )
+
+    def _renew_lock(self) -> None:
+        self._flushing._at_fork_reinit()  # type: ignore[attr-defined]
+
+    def show_unfinished_lines(self) -> None:
+        """Starts the thread that flushes `print(".", end="")` within a moment, as a kernel does."""
+
+        def flush_often() -> None:
+            while True:
+                time.sleep(0.2)
+                with self._flushing:
+                    self._flush_python()
+
+        threading.Thread(target=flush_often, name="tfalloc-flush", daemon=True).start()
+
+    def _flush_python(self) -> None:
+        for stream in self._streams:
+            with suppress(ValueError, OSError, RuntimeError):
+                stream.flush()
+
+    def flush(self) -> None:
+        self._flush_python()
+        _libc.fflush(None)
+
+    def drain(self) -> None:
+        """Waits until the relay has read what was printed, so that a message cannot overtake it.
+
+        The wait is bounded, since a background process may keep a pipe from ever being empty.
+        """
+        self.flush()
+        deadline = time.monotonic() + 2
+        while any(map(_unread, self._pipes)) and time.monotonic() < deadline:
+            time.sleep(0.0001)
+
+
+def _unread(pipe: int) -> bool:
+    return any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)))
