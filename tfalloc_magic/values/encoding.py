@@ -1,0 +1,336 @@
+"""Turns one object into one record, and decides what is a link and what is written inline."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import decimal
+import functools
+import gc
+import io
+import pathlib
+import pickle
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from . import arrays, definitions, instances, modules, notices
+from .notices import CannotTravel
+from .records import (
+    CONTAINER,
+    FAILED,
+    FOREIGN,
+    FROZEN,
+    TOLERANT,
+    WHOLE,
+    Content,
+    Label,
+    Leftover,
+    Record,
+    Reduction,
+)
+from .standins import STAND_INS, Placeholder, canonical, make_placeholder
+from .tensorflow import kinds
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CONTAINERS = frozenset({list, dict, set})
+_NESTING = _CONTAINERS | {tuple, frozenset}
+_DATA = ATOMS | _NESTING
+# Immutable, so that a copy is as good as the original.
+_VALUES = ATOMS | {
+    tuple, frozenset, range, slice, type(...), type(NotImplemented), decimal.Decimal,
+    datetime.date, datetime.time, datetime.datetime, datetime.timedelta, pathlib.PosixPath,
+}  # fmt: skip
+_DEFINITIONS = (type, types.FunctionType)
+_CACHED = type(functools.lru_cache(len))
+_ALWAYS_LINKED = (
+    *_DEFINITIONS, *STAND_INS, types.ModuleType, types.CodeType, types.CellType,
+    definitions.Source, arrays.TensorArray,
+)  # fmt: skip
+# There is one of each in a process, and a copy would be cut off from its effects.
+_SINGLETONS = (
+    ("sys", "stdin"), ("sys", "stdout"), ("sys", "stderr"), ("sys", "path"), ("sys", "modules"),
+    ("os", "environ"), ("random", "_inst"), ("numpy.random.mtrand", "_rand"),
+    ("matplotlib", "rcParams"), ("builtins", "__dict__"),
+)  # fmt: skip
+# A container this long is data, whose unshared rows need no identity of their own.
+BULK = 1000
+
+
+def _referent_counts(parents: list[Any]) -> tuple[list[Any], list[int], set[type]]:
+    children = gc.get_referents(*parents)
+    found = set(map(type, children))
+    children = [] if found <= ATOMS else [child for child in children if type(child) not in ATOMS]
+    return children, list(map(sys.getrefcount, children)), found
+
+
+_SOLE = _referent_counts([[[]]])[1][0]
+
+
+def _sole_owned(parents: list[Any]) -> tuple[list[Any], bool]:
+    """What nothing but these containers refers to, at any depth, and whether that is all data."""
+    owned: list[Any] = []
+    all_data = True
+    while parents:
+        children, counts, found = _referent_counts(parents)
+        sole = [child for child, count in zip(children, counts, strict=True) if count <= _SOLE]
+        all_data = all_data and found <= _DATA and len(sole) == len(children)
+        owned += sole
+        parents = [child for child in sole if type(child) in _NESTING]
+    return owned, all_data
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _running_shell() -> Any:
+    return modules.find("IPython", "get_ipython")()
+
+
+_EMPTY = {cls: pickle.dumps((cls, ()), 5) for cls in _CONTAINERS}
+
+
+class Encoder:
+    """Serves one pass over one namespace."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+        self._names: dict[int, tuple[Any, tuple[str, str] | None]] = {}
+        self._singletons = {
+            id(vars(sys.modules[module]).get(name, vars(sys.modules[module]))): (module, name)
+            for module, name in _SINGLETONS
+            if module in sys.modules
+        }
+
+    def encode(self, obj: Any, anchor: Any = None) -> tuple[Record, list[str]]:
+        """The record, and notices about it. What cannot be encoded becomes a placeholder."""
+        try:
+            if type(obj) in _CONTAINERS and (quick := self._encode_data(obj)):
+                return quick, []
+            with notices.collecting() as notes:
+                return self._encode(obj, anchor), notes
+        except Leftover as leftover:
+            return self.failure(obj, str(leftover), leftover.attributes), []
+        except MemoryError:
+            why = "there was not enough memory to copy it"
+        except CannotTravel as error:
+            why = str(error)
+        except Exception as error:
+            why = f"it cannot be pickled ({type(error).__name__}: {error})"
+        return self.failure(obj, why), [why]
+
+    def failure(self, obj: Any, why: str, attributes: dict[str, Any] | None = None) -> Record:
+        label = Label(type(obj).__name__)
+        head = pickle.dumps((make_placeholder, (label.kind, why, attributes or {})), 5)
+        return Record(Content(FAILED, head, label=label), [], [])
+
+    def _encode_data(self, obj: Any) -> Record | None:
+        """Plain data needs no links, and so no Python call for each item."""
+        if id(obj) in self._singletons:
+            return None
+        if len(obj) >= BULK:
+            if not _sole_owned([obj])[1]:
+                return None
+        elif not ATOMS.issuperset(map(type, gc.get_referents(obj))):
+            return None
+        body = pickle.dumps((instances.FILLS[type(obj)], obj), 5)
+        return Record(Content(CONTAINER, _EMPTY[type(obj)], body), [], [])
+
+    def _encode(self, obj: Any, anchor: Any) -> Record:
+        cls = type(obj)
+        foreign = kinds.is_foreign(cls)
+        writer = _Writer(self, foreign, opaque=modules.package_of(cls.__module__) == "pandas")
+        if foreign or (cls.__module__ in ("builtins", "collections") and _is_bulk(obj)):
+            writer.inline_unshared(obj)
+        plan = self.reduce(obj) if anchor is None else arrays.reduce_view(obj, anchor)
+        writer.foreign = bool(plan.flags & FOREIGN)
+        writer.inline_temporaries(plan)
+        for value in (plan.exposed or {}).values():
+            writer.inline.pop(id(value), None)
+        head = writer.dumps((plan.make, plan.args))
+        counts = len(writer.links), len(writer.buffers)
+        body = writer.dumps((plan.fill, plan.state)) if plan.fill else b""
+        exposed = plan.exposed and {key: writer.link(v) for key, v in plan.exposed.items()}
+        label = plan.label or Label(cls.__name__)
+        content = Content(plan.flags, head, body, *counts, label, plan.reads, plan.words, exposed)
+        return Record(content, writer.links, writer.buffers)
+
+    def name_of(self, obj: Any) -> tuple[str, str] | None:
+        if id(obj) not in self._names:
+            self._names[id(obj)] = obj, modules.name_of(obj) or kinds.public_name(obj)
+        return self._names[id(obj)][1]
+
+    def reduce(self, obj: Any) -> Reduction:
+        cls = type(obj)
+        if cls in _VALUES or issubclass(cls, np.generic | np.dtype):
+            return Reduction(_identity, (obj,), flags=FROZEN | TOLERANT)
+        if id(obj) in self._singletons:
+            return modules.by_name(*self._singletons[id(obj)])
+        if cls in _CONTAINERS:
+            return instances.reduce(obj)
+        if cls is Placeholder:
+            return Reduction(make_placeholder, Placeholder.parts(obj), flags=FROZEN)
+        if issubclass(cls, np.ndarray):
+            return arrays.reduce(obj)
+        return self._reduce_code(obj) or kinds.reduce(obj) or self._reduce_instance(obj)
+
+    def _reduce_code(self, obj: Any) -> Reduction | None:
+        cls = type(obj)
+        if issubclass(cls, (*_DEFINITIONS, _CACHED)):
+            if name := self.name_of(obj):
+                return modules.by_name(*name)
+            if cls is types.FunctionType:
+                return definitions.reduce_function(obj, self.namespace)
+            return (definitions.reduce_cached if cls is _CACHED else definitions.reduce_class)(obj)
+        if issubclass(cls, types.ModuleType):
+            return modules.reduce_module(obj)
+        if cls is types.CodeType:
+            return definitions.reduce_code(obj)
+        if cls is types.CellType:
+            return definitions.reduce_cell(obj)
+        if cls is definitions.Source:
+            return definitions.reduce_source(obj)
+        if cls is functools.cached_property:
+            return instances.reduce_structure(obj)
+        return None
+
+    def _reduce_instance(self, obj: Any) -> Reduction:
+        cls = type(obj)
+        if cls.__name__.endswith("Shell") and "IPython" in sys.modules and obj is _running_shell():
+            return Reduction(_running_shell, (), flags=FROZEN)
+        if not self.is_librarys(cls):
+            return instances.reduce(obj)
+        # A sentinel, such as dataclasses.MISSING, is compared by identity.
+        stateless = cls.__basicsize__ <= 32 and not instances.attributes_of(obj)
+        if stateless and (name := modules.member_name(cls.__module__, obj)):
+            return modules.by_name(*name)
+        plan = instances.reduce(obj)
+        holder = cls.__module__ in ("collections", "types", "argparse")
+        return plan._replace(flags=plan.flags | (CONTAINER if holder else WHOLE))
+
+    def is_librarys(self, cls: type) -> bool:
+        return self.name_of(cls) is not None and not modules.is_users(sys.modules[cls.__module__])
+
+
+def _is_bulk(obj: Any) -> bool:
+    with contextlib.suppress(TypeError, OverflowError):
+        return not isinstance(obj, type) and len(obj) >= BULK
+    return False
+
+
+class _Writer:
+    """Collects one record's links and buffers while its head and body are pickled."""
+
+    def __init__(self, encoder: Encoder, foreign: bool, opaque: bool) -> None:
+        self.encoder = encoder
+        self.foreign = foreign
+        # pandas shares arrays between frames and copies them on write, so they must not be
+        # shared or updated behind its back.
+        self.opaque = opaque
+        self.links: list[Any] = []
+        self.buffers: list[memoryview] = []
+        self.inline: dict[int, Any] = {}
+        self._places: dict[int, int] = {}
+
+    def inline_unshared(self, obj: Any) -> None:
+        """Nothing else refers to these containers, so nothing can tell them from copies."""
+        attributes = instances.attributes_of(obj)
+        parents = [obj] if isinstance(obj, list | dict | set | tuple) else []
+        owned = _sole_owned([attributes, *parents] if type(attributes) is dict else parents)[0]
+        self._allow(child for child in owned if type(child) in _CONTAINERS)
+
+    def inline_temporaries(self, plan: Reduction) -> None:
+        """What a reducer has just made would be a new object, and a change, every time."""
+        self._allow(
+            child
+            for child in _sole_owned([plan])[0]
+            if type(child) in _NESTING or not _must_be_linked(type(child))
+        )
+
+    def _allow(self, objects: Iterable[Any]) -> None:
+        self.inline.update((id(obj), obj) for obj in objects)
+
+    def link(self, obj: Any) -> int:
+        obj = canonical(obj)
+        place = self._places.setdefault(id(obj), len(self.links))
+        if place == len(self.links):
+            self.links.append(obj)
+        return place
+
+    def dumps(self, value: tuple[Any, Any]) -> bytes:
+        file = io.BytesIO()
+        pickler = _Pickler(file, 5)
+        pickler.writer = self
+        pickler.dump(value)
+        return file.getvalue()
+
+    def is_inline(self, obj: Any) -> bool:
+        cls = type(obj)
+        if issubclass(cls, _DEFINITIONS):
+            name = self.encoder.name_of(obj)
+            if name is None or name[1] != obj.__qualname__ or name[0] != obj.__module__:
+                return cls is type and obj in _VALUES
+            return self.foreign or self.opaque or modules.is_always_there(name[0])
+        if issubclass(cls, np.generic | np.dtype):
+            return True
+        if cls is types.BuiltinFunctionType:
+            return isinstance(obj.__self__, types.ModuleType) and modules.is_always_there(
+                obj.__module__
+            )
+        if self.foreign:
+            return kinds.is_small_value(cls)
+        if self.opaque and obj is not self.encoder.namespace:
+            return not _must_be_linked(cls) and cls.__module__ != "__main__"
+        return False
+
+
+def _must_be_linked(cls: type) -> bool:
+    return issubclass(cls, _ALWAYS_LINKED) or kinds.is_foreign(cls)
+
+
+class _Pickler(pickle.Pickler):
+    writer: _Writer
+
+    def persistent_id(self, obj: Any) -> int | None:
+        """A link's place, or the complement of a buffer's."""
+        cls = type(obj)
+        if cls in _VALUES:
+            return None
+        writer = self.writer
+        if cls is pickle.PickleBuffer:
+            writer.buffers.append(obj.raw())
+            return -len(writer.buffers)
+        if id(obj) in writer.inline or writer.is_inline(obj):
+            return None
+        return writer.link(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls in _VALUES or issubclass(cls, (*_DEFINITIONS, types.BuiltinFunctionType)):
+            return NotImplemented
+        if issubclass(cls, np.generic | np.dtype):
+            plan = instances.reduce_by_protocol(obj)
+            self.writer.inline.update((id(part), part) for part in _parts(plan))
+        else:
+            plan = self.writer.encoder.reduce(obj)
+            self.writer.inline_temporaries(plan)
+        if plan.fill is None:
+            return plan.make, plan.args
+        return plan.make, plan.args, (plan.fill, plan.state), None, None, _apply
+
+
+def _parts(plan: Reduction) -> list[Any]:
+    """All containers in a dtype's or a scalar's reduction, which are private to it."""
+    found, level = [], [plan.args, plan.state]
+    while level := [part for part in level if type(part) in _NESTING]:
+        found += level
+        level = gc.get_referents(*level)
+    return found
+
+
+def _apply(obj: Any, body: tuple[Any, Any]) -> None:
+    body[0](obj, body[1])

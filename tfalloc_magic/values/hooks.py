@@ -1,0 +1,31 @@
+"""What must happen early in a process for its values to travel."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+
+def _record_datasets() -> None:
+    from .tensorflow import datasets
+
+    datasets.record()
+
+
+def prepare_template() -> None:
+    """Imports what each worker would import, and starts recording how datasets are made."""
+    for module in (".calls", ".link"):
+        importlib.import_module(module, __package__)
+    if "tensorflow" in sys.modules:
+        importlib.import_module(".tensorflow.objects", __package__)
+    prepare_kernel()
+
+
+def prepare_kernel() -> None:
+    """Has datasets recorded from the moment that this process has TensorFlow."""
+    from . import ambient_imports
+
+    if ambient_imports.is_imported("tensorflow"):
+        _record_datasets()
+    else:
+        ambient_imports.after_import("tensorflow", "datasets", _record_datasets)

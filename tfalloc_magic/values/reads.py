@@ -1,0 +1,279 @@
+"""Which variables a cell reads and binds. Source in, sets out; in doubt, a name is read."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import CodeType
+
+# Reading one of these stands for reading variables that cannot be told from the source.
+ANY_VALUE = "<any value>"
+ANY_NAME = "<any name>"
+
+_WORD = re.compile(r"[^\W\d]\w*")
+_EXPANDED = re.compile(r"\$\w+|\{[^{}]*\}")
+_QUERIED = re.compile(r"@(\w+)")
+_DYNAMIC = {"eval", "exec", "globals", "user_ns", "__main__"}
+_SHELL_CALLS = {"system", "getoutput"}
+_MAGIC_CALLS = {"run_line_magic", "run_cell_magic", "run_cell"}
+_LISTING_MAGICS = {"who", "whos", "who_ls", "reset", "reset_selective", "psearch"}
+_FLAGS = ast.PyCF_ONLY_AST | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+
+
+@dataclass
+class Usage:
+    reads: set[str] = field(default_factory=set)
+    binds: set[str] = field(default_factory=set)  # Or deletes.
+    touches: set[str] = field(default_factory=set)  # Perhaps changed in place.
+    words: set[str] = field(default_factory=set)  # Attribute names.
+    imports: set[str] = field(default_factory=set)  # Modules, by their full names.
+    aliases: set[str] = field(default_factory=set)  # The names that imports bind.
+
+
+def of_source(source: str) -> Usage:
+    visitor = _Visitor()
+    try:
+        visitor.visit(compile(source, "<cell>", "exec", _FLAGS, dont_inherit=True))
+    except (SyntaxError, ValueError):
+        return Usage()  # It will not run at all.
+    except RecursionError:
+        visitor.read_text(source)
+    return visitor.usage
+
+
+@functools.lru_cache(maxsize=4096)
+def of_code(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The globals that a function reads, and the attribute names that it uses."""
+    reads: set[str] = set()
+    words = set(code.co_names)
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL"):
+            reads.add(instruction.argval)
+    texts = " ".join(const for const in code.co_consts if isinstance(const, str))
+    if "get_ipython" in reads:
+        reads.update(_WORD.findall(texts))
+    if words & {"query", "eval"}:
+        reads.update(_QUERIED.findall(texts))
+    if reads & _DYNAMIC:
+        reads.add(ANY_VALUE)
+    for const in code.co_consts:
+        if isinstance(const, CodeType):
+            inner_reads, inner_words = of_code(const)
+            reads.update(inner_reads)
+            words.update(inner_words)
+    return tuple(sorted(reads)), tuple(sorted(words))
+
+
+def _root_name(node: ast.AST) -> str | None:
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        node = node.value
+    return node.id if isinstance(node, ast.Name) else None
+
+
+class _Visitor(ast.NodeVisitor):
+    """Follows the order of execution, so that `model = build(); model.fit()` reads no model."""
+
+    def __init__(self) -> None:
+        self.usage = Usage()
+        self._bound: set[str] = set()  # Certainly bound at this point.
+        self._local = False
+
+    def read(self, name: str) -> None:
+        if name not in self._bound:
+            self.usage.reads.add(name)
+            if name in _DYNAMIC:
+                self.usage.reads.add(ANY_VALUE)
+
+    def read_text(self, text: str) -> None:
+        for word in _WORD.findall(text):
+            self.read(word)
+            self.usage.words.add(word)
+
+    def _bind(self, name: str) -> None:
+        self._bound.add(name)
+        if not self._local:
+            self.usage.binds.add(name)
+
+    def _unbind(self, name: str) -> None:
+        # A worker can only report the deletion of a variable that it was given.
+        if not self._local:
+            self.usage.reads.add(name)
+            self.usage.binds.add(name)
+
+    def _each(self, nodes: Iterable[ast.AST | None]) -> None:
+        for node in nodes:
+            if node is not None:
+                self.visit(node)
+
+    def _perhaps(self, *nodes: ast.AST | None, local: bool = False) -> None:
+        """Visits code that may not run, or whose bindings are its own."""
+        before = set(self._bound), self._local
+        self._local |= local
+        self._each(nodes)
+        self._bound, self._local = before
+
+    def visit_Name(self, node: ast.Name) -> None:
+        if isinstance(node.ctx, ast.Load):
+            self.read(node.id)
+        elif isinstance(node.ctx, ast.Store):
+            self._bind(node.id)
+        else:
+            self._unbind(node.id)
+
+    def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> None:
+        if isinstance(node, ast.Attribute):
+            self.usage.words.add(node.attr)
+            if node.attr == "user_ns":
+                self.usage.reads.add(ANY_VALUE)
+        if not isinstance(node.ctx, ast.Load) and (name := _root_name(node)):
+            self.usage.touches.add(name)
+        self.generic_visit(node)
+
+    visit_Subscript = visit_Attribute
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        self._each([node.value, *node.targets])
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        if isinstance(node.target, ast.Name):
+            self.read(node.target.id)
+        self._each([node.value, node.target])
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        self._each([node.value, node.annotation])
+        (self.visit if node.value else self._perhaps)(node.target)
+        if not self._local:
+            self.read("__annotations__")
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> None:
+        self.visit(node.value)
+        self._perhaps(node.target)
+
+    def visit_If(self, node: ast.If | ast.While) -> None:
+        self.visit(node.test)
+        self._perhaps(*node.body)
+        self._perhaps(*node.orelse)
+
+    visit_While = visit_If
+
+    def visit_For(self, node: ast.For | ast.AsyncFor) -> None:
+        self.visit(node.iter)
+        self._perhaps(node.target, *node.body)
+        self._perhaps(*node.orelse)
+
+    visit_AsyncFor = visit_For
+
+    def visit_With(self, node: ast.With | ast.AsyncWith) -> None:
+        self._each(node.items)
+        self._perhaps(*node.body)  # The manager may swallow an error.
+
+    visit_AsyncWith = visit_With
+
+    def visit_Try(self, node: ast.Try) -> None:
+        self._perhaps(*node.body, *node.orelse)
+        for handler in node.handlers:
+            if handler.name:
+                self._unbind(handler.name)
+            self._perhaps(handler)
+        self._each(node.finalbody)
+
+    visit_TryStar = visit_Try
+
+    def visit_match_case(self, node: ast.match_case) -> None:
+        self._perhaps(node.pattern, node.guard, *node.body)
+
+    def visit_Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            name = alias.asname or alias.name.partition(".")[0]
+            self.usage.imports.add(alias.name)
+            self.usage.aliases.add(name)
+            self._bind(name)
+            if alias.name == "__main__":
+                self.usage.reads.add(ANY_VALUE)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+        for alias in node.names:
+            if node.module == "__main__":
+                self.read(alias.name)
+            if alias.name != "*":
+                self._bind(alias.asname or alias.name)
+
+    def visit_Lambda(self, node: ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+        self.visit(node.args)
+        body: list[ast.AST] = [node.body] if isinstance(node, ast.Lambda) else [*node.body]
+        # The compiler knows the scopes. Defaults and decorators run outside this code object.
+        try:
+            root = ast.Module([ast.Expr(node) if isinstance(node, ast.Lambda) else node], [])
+            module = compile(ast.fix_missing_locations(root), "<cell>", "exec", dont_inherit=True)
+        except SyntaxError:
+            self._perhaps(*body, local=True)
+            return
+        for code in module.co_consts:
+            if isinstance(code, CodeType):
+                reads, words = of_code(code)
+                # The body of a class is no scope for its methods.
+                self.usage.reads.update(reads if self._local else set(reads) - self._bound)
+                self.usage.words.update(words)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+        self._each([*node.decorator_list, node.returns])
+        self.visit_Lambda(node)
+        self._bind(node.name)
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> None:
+        self._each([*node.decorator_list, *node.bases, *node.keywords])
+        for statement in node.body:
+            self._perhaps(statement, local=True)
+        self._bind(node.name)
+
+    def visit_ListComp(
+        self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+    ) -> None:
+        parts = [part for loop in node.generators for part in (loop.iter, loop.target, *loop.ifs)]
+        results = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        self._perhaps(*parts, *results, local=True)
+
+    visit_SetComp = visit_GeneratorExp = visit_DictComp = visit_ListComp
+
+    def visit_Call(self, node: ast.Call) -> None:
+        constants = (arg.value for arg in node.args if isinstance(arg, ast.Constant))
+        texts = [text for text in constants if isinstance(text, str)]
+        if isinstance(node.func, ast.Attribute):
+            if name := _root_name(node.func):
+                self.usage.touches.add(name)
+            self._method_call(node.func.attr, texts)
+        elif isinstance(node.func, ast.Name) and not node.args:
+            if node.func.id in ("locals", "vars"):
+                self.usage.reads.add(ANY_VALUE)
+            elif node.func.id == "dir":
+                self.usage.reads.add(ANY_NAME)
+        self.generic_visit(node)
+
+    def _method_call(self, method: str, texts: list[str]) -> None:
+        text = "\n".join(texts)
+        if method in _SHELL_CALLS:
+            self.read_text(" ".join(_EXPANDED.findall(text)))
+        elif method in ("query", "eval"):  # pandas reads `@name` from its caller.
+            self.read_text(" ".join(_QUERIED.findall(text)))
+        elif method in _MAGIC_CALLS and texts:
+            self._magic(texts[0], texts[1:] if method != "run_cell" else texts)
+
+    def _magic(self, name: str, texts: list[str]) -> None:
+        text = "\n".join(texts)
+        self.read_text(text)
+        if name in _LISTING_MAGICS or re.search(r"^\s*%(who|reset)", text, re.MULTILINE):
+            self.usage.reads.add(ANY_NAME)
+        if name == "run" and "-i" in text.split():
+            self.usage.reads.add(ANY_VALUE)
+        if name in ("time", "capture", "prun") and texts:
+            inner = of_source(texts[-1])
+            self.usage.reads |= inner.reads & {ANY_NAME, ANY_VALUE}
+            self.usage.binds |= inner.binds
+            self.usage.touches |= inner.touches
+            self.usage.imports |= inner.imports
