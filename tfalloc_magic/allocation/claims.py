@@ -62,6 +62,10 @@ class Claim:
         with self._lock:
             self._postings = [_repost(old, pid=pid) for old in self._postings]
 
+    def bequeath(self) -> list[int]:
+        """The descriptors that keep the reservations across ``exec``."""
+        return [descriptor for posting in self._postings for descriptor in posting.bequeath()]
+
     def release(self) -> None:
         with self._lock:
             while self._postings:

@@ -127,7 +127,7 @@ class Guard:
                 self.say_once(f"The code set CUDA_VISIBLE_DEVICES={mask}, so it runs on the CPU.")
             else:
                 self._refuse_mask(plan)
-                os.environ[environment.MASK] = plan.mask
+                os.environ[environment.MASK] = plan.mask or ""
         with filtered_native_log(self.loglevel, on_cpu=bool(plan and not plan.on_gpu)):
             return original()
 

@@ -21,7 +21,7 @@ class _Loader:
         return getattr(self._inner, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ and module.__spec__.loader is self:
+        if module.__spec__ and isinstance(module.__spec__.loader, _Loader):
             module.__spec__.loader = module.__loader__ = self._inner
         with filtered_native_log(guard.loglevel):
             self._inner.exec_module(module)

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..errors import SettingsError
+from ..errors import ShareError
 from ..settings import Settings, defaults
 from . import cuda, environment, limits
 from .guard import guard, has_started, install, say
@@ -25,6 +25,7 @@ from .quiet import set_python_log
 SHARE = ("gpu", "frac", "mem", "headroom", "growth", "unified")
 OWN = (*SHARE, "wait", "threads", "nproc", "loglevel", "path")
 """The settings that act on the process itself."""
+IN_FORCE = "In force: "
 
 
 class _State:
@@ -47,7 +48,7 @@ def in_force() -> Settings:
 def configure(settings: Settings, *, on_wait: Callable[[str], None], strict: bool = False) -> str:
     """Adds to the settings in force, and returns the text to show. A refusal changes nothing.
 
-    With `strict`, it is an error if a setting can no longer take effect in this process.
+    With `strict`, it is an error if anything but the log level can no longer take effect here.
     """
     asked = _located(settings).over(_state.asked)
     wanted = asked.over(defaults())
@@ -67,10 +68,10 @@ def configure(settings: Settings, *, on_wait: Callable[[str], None], strict: boo
     concerns_card = not given or any(name in SHARE for name in given) or settings.on == "local"
     late = _too_late(wanted, concerns_card)
     refused = [name for name in late if name in given]
-    if strict and refused:
-        raise SettingsError(
-            f"{_fixed(refused)} Set {wanted.pick(refused).words()} earlier, or run the code in a "
-            "worker with @isolated or %%tf_isolated."
+    if strict and (vital := [name for name in late if name != "loglevel"]):
+        raise ShareError(
+            f"{_fixed(vital)} Set {wanted.pick(vital).words()} before TensorFlow is first used, or "
+            "run the code in a worker with @isolated or %%tf_isolated."
         )
     lines = []
     if not any(name in SHARE for name in late) and not has_started():
@@ -87,7 +88,7 @@ def configure(settings: Settings, *, on_wait: Callable[[str], None], strict: boo
     if refused:
         lines.append(f"{_fixed(refused)} {_workers_only(wanted.pick(refused))}")
     elif not lines:
-        lines.append(f"In force: {wanted.words()}")
+        lines.append(IN_FORCE + wanted.words())
     return "\n".join(filter(None, [*lines, limits.nproc_warning()]))
 
 

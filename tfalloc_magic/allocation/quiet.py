@@ -7,26 +7,36 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from .environment import LOG_LEVELS
 
 _SEVERITY = re.compile(rb"(?:\d{4}-\d\d-\d\d [\d:.]+: )?([IWE])(?:\d{4} | \S+:\d+\])")
-_BANNER = re.compile(
-    rb"WARNING: All log messages before absl::InitializeLog|To enable the following instructions"
-    rb"|Skipping registering GPU devices"
+_BANNER = b"WARNING: All log messages before absl::InitializeLog"
+_SECOND_LINE = re.compile(
+    rb"To enable the following instructions|Skipping registering GPU|Your kernel may have been"
+    rb"|=== Source Location Trace|\S+\.(cc|h):\d+$|$"
 )
 _NO_GPU = re.compile(rb"failed call to cuInit|Cannot dlopen some GPU libraries")
 # Printed by some releases at every import, as errors, and harmless.
-_HARMLESS = re.compile(rb"Unable to register cu\w+ factory|computation placer already registered")
+_HARMLESS = re.compile(
+    rb"Unable to register cu\w+ factory|computation placer already registered"
+    rb"|Could not find TensorRT"
+)
 
 
-def _shows(line: bytes, level: str, on_cpu: bool) -> bool:
-    if _BANNER.match(line) or _HARMLESS.search(line) or (on_cpu and _NO_GPU.search(line)):
-        return False
-    severity = _SEVERITY.match(line)
-    return not severity or b"IWE".index(severity[1]) >= LOG_LEVELS.index(level)
+def _passing(lines: Iterable[bytes], level: str, on_cpu: bool) -> Iterator[bytes]:
+    shows = True
+    for line in lines:
+        if line.startswith(_BANNER) or _HARMLESS.search(line) or (on_cpu and _NO_GPU.search(line)):
+            shows = False
+        elif severity := _SEVERITY.match(line):
+            shows = b"IWE".index(severity[1]) >= LOG_LEVELS.index(level)
+        elif not _SECOND_LINE.match(line):
+            shows = True
+        if shows:
+            yield line
 
 
 @contextmanager
@@ -57,7 +67,7 @@ def filtered_native_log(level: str, *, on_cpu: bool = False) -> Iterator[None]:
             os.dup2(original, 2)
             held.seek(0)
             with suppress(OSError), open(2, "wb", closefd=False) as stderr:
-                stderr.writelines(line for line in held if failed or _shows(line, level, on_cpu))
+                stderr.writelines(held if failed else _passing(held, level, on_cpu))
 
 
 _levels_before: dict[str, int] = {}

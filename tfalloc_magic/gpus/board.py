@@ -119,6 +119,24 @@ class Posting:
         if self._socket:
             self._socket.close()
 
+    def bequeath(self) -> list[int]:
+        """Lets the posting survive ``exec``. Returns the descriptors to give to `inherit`."""
+        if not self._socket or self._socket.fileno() < 0:
+            return []
+        self._socket.set_inheritable(True)
+        return [self._socket.fileno()]
+
+
+_inherited: list[socket.socket] = []
+
+
+def inherit(descriptors: list[int]) -> None:
+    """Keeps postings from before an ``exec``, and keeps them from this process's children."""
+    for descriptor in descriptors:
+        _inherited.append(socket.socket(fileno=descriptor))
+        _inherited[-1].set_inheritable(False)
+        _open.add(_inherited[-1])
+
 
 @contextmanager
 def turn(patience: float = 1.0) -> Iterator[None]:
