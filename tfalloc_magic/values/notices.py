@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,9 +15,14 @@ class CannotTravel(Exception):
 
 
 def inexact(text: str) -> None:
-    """Adds a notice, once, to the innermost collector of this thread."""
+    """Adds a notice, once, to this thread's innermost collector; with none, prints it.
+
+    There is none while a cell runs, which is when a value that is built on first use speaks up.
+    """
     notices = _collector.get()
-    if notices is not None and text not in notices:
+    if notices is None:
+        print(f"tfalloc: {text}", file=sys.stderr)
+    elif text not in notices:
         notices.append(text)
 
 

@@ -31,7 +31,31 @@ def defer(value: Any, build: Callable[..., None], arguments: tuple[Any, ...]) ->
 def waiting_arguments(value: Any) -> tuple[Any, ...] | None:
     """What `defer` was given, if the value has not been built yet."""
     plan = vars(value).get(_PLAN)
-    return plan and plan[1]
+    return plan[1] if plan else None
+
+
+def reduction(
+    value: Any, build: Callable[..., None], arguments: tuple[Any, ...], attributes: dict[str, Any]
+) -> tuple[Any, ...]:
+    """What `__reduce__` returns for a value to be deferred. The shell comes first, for cycles."""
+    return shell, (real_kind(value),), (build, arguments, attributes), None, None, _fill
+
+
+def _fill(value: Any, state: tuple[Any, ...]) -> None:
+    build, arguments, attributes = state
+    vars(value).update(attributes)
+    defer(value, build, arguments)
+
+
+def reduction_as_loaded(value: Any, attributes: dict[str, Any]) -> tuple[Any, ...] | None:
+    """The reduction of a value that has not been built since it was loaded."""
+    plan = vars(value).get(_PLAN)
+    return plan and reduction(value, plan[0], plan[1], attributes)
+
+
+def public_attributes(value: Any) -> dict[str, Any]:
+    """Those that a notebook or Keras added, such as a Dataset's `class_names`."""
+    return {name: item for name, item in vars(value).items() if not name.startswith("_")}
 
 
 def real_kind(value: Any) -> Any:
@@ -58,9 +82,12 @@ def build_now(value: Any) -> None:
 
 
 def _build_and_get(value: Any, name: str) -> Any:
-    if _PLAN not in vars(value):
+    # Making a class asks each of its members for `__isabstractmethod__` and the like.
+    if name.startswith("__") and name not in ("__wrapped__", "__signature__"):
         raise AttributeError(name)
     build_now(value)
+    if "_tfalloc_kind" in vars(type(value)):
+        raise AttributeError(name)  # It is still being loaded.
     return getattr(value, name)
 
 

@@ -28,9 +28,10 @@ def reduce(value: Any) -> Any:
             value._values,
         )
     if isinstance(value, lookup.TextFileInitializer):
-        arguments = (value._filename_arg, value.key_dtype, value._key_index, value.value_dtype)
-        arguments += (value._value_index, value._vocab_size, value._delimiter, value._name)
-        return _construct, (type(value), lookup.TextFileInitializer, *arguments, value._offset)
+        columns = value.key_dtype, value._key_index, value.value_dtype, value._value_index
+        rest = value._vocab_size, value._delimiter, value._name, value._offset
+        kinds = type(value), lookup.TextFileInitializer
+        return _construct, (*kinds, value._filename_arg, *columns, *rest)
     if not isinstance(value, lookup.LookupInterface):
         return NotImplemented
     for kind, describe in (
@@ -47,7 +48,7 @@ def reduce(value: Any) -> Any:
 
 
 def _added(value: Any) -> dict[str, Any] | None:
-    return {name: item for name, item in vars(value).items() if name[0] != "_"} or None
+    return deferred.public_attributes(value) or None
 
 
 def _construct(kind: Any, base: Any, *arguments: Any) -> Any:
@@ -91,8 +92,8 @@ def _mutable(table: Any) -> tuple[Any, tuple[Any, ...]]:
 
 def _dense(table: Any) -> tuple[Any, tuple[Any, ...]]:
     arguments = table.key_dtype, table.value_dtype, table._default_value, table._empty_key
-    arguments += (table._deleted_key, table._initial_num_buckets, table._name, table._checkpoint)
-    return _build_filled, (table.export(), *arguments, table._is_anonymous)
+    rest = table._deleted_key, table._initial_num_buckets, table._name, table._checkpoint
+    return _build_filled, (table.export(), *arguments, *rest, table._is_anonymous)
 
 
 def _build_filled(kind: Any, base: Any, contents: tuple[Any, Any], *arguments: Any) -> Any:
