@@ -27,11 +27,11 @@ export function Owner(props: IContext & { owner: IOwner; current: boolean }): JS
         <span className="tfa-dot" style={{ color: owner.colour }} />
         {kernel?.path ? (
           <button
-            className="tfa-name tfa-clip"
+            className="tfa-name tfa-breaks"
             title={`Open ${title}`}
             onClick={() => void actions.open(kernel)}
           >
-            {name}
+            {breakable(name)}
           </button>
         ) : (
           <span className="tfa-name tfa-clip" title={title}>
@@ -39,7 +39,11 @@ export function Owner(props: IContext & { owner: IOwner; current: boolean }): JS
           </span>
         )}
         <span className="tfa-aside tfa-clip tfa-muted">{aside}</span>
-        {holds && <span className="tfa-total">{size(owner.memory)}</span>}
+        {holds && (
+          <span className="tfa-total" title={process.unknown['memory']}>
+            {size(owner.memory)}
+          </span>
+        )}
         {kernel && (
           <IconButton
             icon={powerIcon}
@@ -49,15 +53,25 @@ export function Owner(props: IContext & { owner: IOwner; current: boolean }): JS
         )}
       </div>
       <ul>
-        {owner.holdings.map(holding => (
+        {owner.holdings.map((holding, index) => (
           <Holding
-            key={`${holding.process.pid} ${holding.place} ${holding.state}`}
+            key={holding.state === 'held' ? `${holding.process.pid} ${holding.place}` : index}
             {...{ holding, actions, now }}
           />
         ))}
       </ul>
     </li>
   );
+}
+
+/** A long name wraps at its punctuation, since the end is often what tells two apart. */
+function breakable(name: string): JSX.Element[] {
+  return name.split(/(?=[._])/).map((part, index) => (
+    <React.Fragment key={index}>
+      {part}
+      <wbr />
+    </React.Fragment>
+  ));
 }
 
 function Holding({ holding, actions, now }: IContext & { holding: IHolding }): JSX.Element {
@@ -72,9 +86,11 @@ function Holding({ holding, actions, now }: IContext & { holding: IHolding }): J
     waiting: `waiting for ${share}`
   }[state];
   const age = process.started === null ? '' : ` · ${roughDuration(now - process.started)}`;
+  // The owner's own line already has the figure of a lone kernel or program.
+  const lone = owner.holdings.length === 1 && !share && (process.role ?? 'kernel') === 'kernel';
   return (
     <li className="tfa-holding">
-      <div className="tfa-line">
+      <div className="tfa-line" hidden={lone}>
         <span className="tfa-grow tfa-clip" title={process.command ?? process.unknown['command']}>
           {process.role === 'child' ? shortCommand(process) : role(process)}
         </span>
@@ -117,7 +133,9 @@ function Holding({ holding, actions, now }: IContext & { holding: IHolding }): J
 }
 
 function countdown(seconds: number): string {
-  return seconds >= 1 ? `Release in ${duration(seconds)}` : 'Releasing…';
+  const whole = Math.floor(seconds);
+  const clock = `${Math.floor(whole / 60)}:${String(whole % 60).padStart(2, '0')}`;
+  return whole < 1 ? 'Releasing…' : `Release in ${whole < 3600 ? clock : duration(whole)}`;
 }
 
 function IdleMark({ since, now }: { since: number; now: number }): JSX.Element {

@@ -22,7 +22,7 @@ export function Place({ place, samples }: { place: IPlace; samples: ISample[] })
         </p>
       ) : (
         <>
-          <div className="tfa-line" title={card?.unknown['used']}>
+          <div className="tfa-line tfa-wrap" title={card?.unknown['used']}>
             <span className="tfa-used">{size(used)}</span>
             <span className="tfa-grow tfa-muted">{total !== null && `of ${size(total)}`}</span>
             {free !== null && <span className="tfa-muted">{size(free)} free</span>}

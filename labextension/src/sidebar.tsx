@@ -81,7 +81,7 @@ export class Sidebar extends ReactWidget {
       <div className={problem ? 'tfa-stale' : undefined}>
         {!hasCards && notices}
         <Section
-          title={hasCards ? 'GPUs' : 'Host memory'}
+          title={hasCards ? 'Cards' : 'Host memory'}
           aside={snapshot.driver && `driver ${snapshot.driver}`}
         >
           <ul className={places.length > ROOMY ? 'tfa-compact' : undefined}>

@@ -71,7 +71,7 @@ class Card:
     reserved: tuple[Process, ...] = ()
     """Processes that were promised a ``share`` and are not on the card yet."""
     waiting: tuple[Process, ...] = ()
-    """Processes that queue for a ``share``."""
+    """Processes that queue for a ``share``, in order of arrival."""
     unknown: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Why a field is ``None``, or ``processes`` is empty, by its name."""
 

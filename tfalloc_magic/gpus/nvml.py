@@ -85,23 +85,15 @@ def _memory(handle: Any) -> tuple[int, int, int]:
     return memory.total - getattr(memory, "reserved", 0), memory.used, memory.free
 
 
-def _running(handle: Any, kind: str) -> list[Any]:
-    """Drivers before 510 have only the second version of the call, which bindings no longer try."""
-    try:
-        return list(getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses")(handle))
-    except pynvml.NVMLError as error:
-        older = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v2", None)
-        if older is None or _code(error) != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-            raise
-        return list(older(handle))
-
-
 def _processes(handle: Any) -> tuple[Process, ...]:
     """A process can be in several lists, each with its whole figure, so they are not summed."""
-    listed = _running(handle, "Compute")
-    for kind in ("Graphics", "MPSCompute"):
+    listed = list(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    for query in (
+        pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+        pynvml.nvmlDeviceGetMPSComputeRunningProcesses,
+    ):
         with contextlib.suppress(*_ERRORS):
-            listed += _running(handle, kind)
+            listed += query(handle)
     memory: dict[int, int | None] = {}
     for entry in listed:
         figures = (memory.get(entry.pid), entry.usedGpuMemory)

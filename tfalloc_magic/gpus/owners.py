@@ -29,32 +29,36 @@ class Owners:
         # While a process changes its role, both labels are up; the one with more to say wins.
         labels.sort(key=lambda label: (label.role != "spare", label.role != "kernel", label.cell))
         self._labels = {label.pid: label for label in labels}
-        self._shares: dict[tuple[str, str], Counter[int]] = {}
-        for entry in reservations:
-            self._shares.setdefault((entry.uuid, entry.state), Counter())[entry.pid] += entry.size
+        self._reservations: dict[tuple[str, str], list[board.Reservation]] = {}
+        for entry in sorted(reservations, key=lambda entry: entry.ticket):
+            self._reservations.setdefault((entry.uuid, entry.state), []).append(entry)
         self._posted = {entry.pid for entry in reservations} | set(self._labels)
 
     def card(self, card: Card) -> Card:
-        held = self._shares.get((card.uuid, "held"), Counter())
-        queued = self._shares.get((card.uuid, "waiting"), Counter())
+        held = self._reservations.get((card.uuid, "held"), [])
+        queued = self._reservations.get((card.uuid, "waiting"), [])
+        # Until its worker has started, a worker's reservation has the kernel's pid.
+        starting = [entry for entry in held if entry.pid == entry.owner]
+        shares: Counter[int] = Counter()
+        lent: Counter[int] = Counter()
+        for entry in held:
+            shares[entry.pid] += entry.size if entry.pid != entry.owner else 0
+            lent[entry.owner] += entry.size
         processes = tuple(
-            self._name(process, held.get(process.pid))
+            self._name(process, shares[process.pid] or None)
             if self._is_local(process.pid)
             else replace(process, unknown={**process.unknown, **_HIDDEN})
             for process in card.processes
         )
         present = {process.pid for process in processes if process.started}
+        # A kernel that is not on the card lends its share to its workers: that is one promise.
+        unused = [(pid, size - lent[pid]) for pid, size in shares.items() if pid not in present]
+        unused += [(entry.pid, entry.size) for entry in starting]
         return replace(
             card,
             processes=processes,
-            reserved=tuple(
-                self._name(Process(pid, None), size)
-                for pid, size in sorted(held.items())
-                if pid not in present
-            ),
-            waiting=tuple(
-                self._name(Process(pid, None), size) for pid, size in sorted(queued.items())
-            ),
+            reserved=tuple(self._name(Process(pid, None), n) for pid, n in unused if n > 0),
+            waiting=tuple(self._name(Process(entry.pid, None), entry.size) for entry in queued),
         )
 
     def host(self, *, search: bool) -> Host:

@@ -13,9 +13,11 @@ from . import wording
 from .bars import Bar, Colours, bars
 
 _BAR_WIDTH = 20
-_WIDE = 110
+_COLUMNS = ("On", "Owner", "Role", "Memory", "Share", "User", "PID", "Age", "Command")
+_DISPENSABLE = ("Command", "Age")
 _NUMBERS = ("Memory", "Share", "PID", "Age")
-_MAX_OWNER = 40
+_MAX_OWNER = 28
+_MIN_COMMAND = 20
 
 
 def render(snapshot: Snapshot, console: Console) -> Group:
@@ -56,17 +58,26 @@ def _strip(bar: Bar, colours: Colours, ascii_only: bool) -> Text:
 
 
 def _table(snapshot: Snapshot, colours: Colours, width: int) -> Table | Text:
-    rows = [(row.process, row.cells()) for row in wording.rows(snapshot)]
+    rows = []
+    for row in wording.rows(snapshot):
+        cells = row.cells()
+        texts = {name: Text(cells.get(name, "")) for name in _COLUMNS}
+        texts["Owner"].stylize(colours.of(row.process))
+        if not (row.process and row.process.notebook):
+            texts["Owner"].truncate(_MAX_OWNER, overflow="ellipsis")
+        rows.append(texts)
     if not rows:
         return Text(wording.nobody(snapshot), "dim")
-    names = [
-        name
-        for name in ("On", "Owner", "Role", "Memory", "Share", "User", "PID", "Age", "Command")
-        if any(cells.get(name) for _, cells in rows) and (name != "Command" or width >= _WIDE)
-    ]
-    table = Table(box=None, pad_edge=False, expand="Command" in names)
-    for name in names:
-        # Only names and roles wrap in a narrow terminal; a figure is never cut.
+    widths = {name: max(texts[name].cell_len for texts in rows) for name in _COLUMNS}
+    widths = {name: max(len(name), need) + 2 for name, need in widths.items() if need}
+    if "Command" in widths:
+        widths["Command"] = _MIN_COMMAND
+    for name in _DISPENSABLE:
+        if sum(widths.values()) - 2 > width:
+            widths.pop(name, None)
+    table = Table(box=None, pad_edge=False, expand="Command" in widths)
+    for name in widths:
+        # What still does not fit wraps, if it is a name. A figure is never cut.
         table.add_column(
             name,
             justify="right" if name in _NUMBERS else "left",
@@ -74,10 +85,6 @@ def _table(snapshot: Snapshot, colours: Colours, width: int) -> Table | Text:
             overflow="ellipsis" if name == "Command" else "fold",
             ratio=1 if name == "Command" else None,
         )
-    for process, cells in rows:
-        texts = {name: Text(cells.get(name, "")) for name in names}
-        texts["Owner"].stylize(colours.of(process))
-        if not (process and process.notebook):
-            texts["Owner"].truncate(_MAX_OWNER, overflow="ellipsis")
-        table.add_row(*texts.values())
+    for texts in rows:
+        table.add_row(*(texts[name] for name in widths))
     return table

@@ -15,6 +15,7 @@ NOT_AVAILABLE = "n/a"
 
 # An idle card shows a few MiB, and each process's figure is a little short of its cost.
 _NOTEWORTHY = 32 * MIB
+_DAY = 86400
 _FIELD_NAMES = {
     "used": "memory",
     "processes": "processes",
@@ -86,22 +87,23 @@ def owner(process: Process) -> str:
         return "unknown owner"
     if process.kernel and process.kernel != process.pid:
         return f"process {process.kernel}"
-    program, _, arguments = printable(process.command or "process").partition(" ")
-    if process.role == "kernel":
-        return f"kernel {process.pid}"
+    return f"kernel {process.pid}" if process.role == "kernel" else command(process)
+
+
+def command(process: Process) -> str:
+    """Without its program's folder."""
+    if not process.command:
+        return NOT_AVAILABLE
+    program, _, arguments = printable(process.command).partition(" ")
     return f"{os.path.basename(program)} {arguments}".strip()
 
 
 def role(process: Process) -> str:
-    """``worker, cell 3`` or ``kept worker, release at 14:05:10``"""
-    words = [_ROLES.get(process.role or "", process.role or "")]
-    if process.release_at:
-        # Anyone can post a label, with a time that is out of range.
-        when = time.localtime(min(process.release_at, 2**32))
-        words.append(time.strftime("release at %H:%M:%S", when))
-    elif process.cell:
-        words.append(f"cell {process.cell}")
-    return ", ".join(words)
+    """``worker, cell 3`` or ``kept until 14:05:10``"""
+    if process.release_at and process.release_at - time.time() < _DAY:
+        return time.strftime("kept until %H:%M:%S", time.localtime(process.release_at))
+    name = _ROLES.get(process.role or "", process.role or "")
+    return f"{name}, cell {process.cell}" if process.cell and not process.release_at else name
 
 
 def age(process: Process) -> str:
@@ -133,7 +135,7 @@ class Row:
             "User": printable(process.user or NOT_AVAILABLE),
             "PID": str(process.pid),
             "Age": age(process),
-            "Command": printable(process.command or NOT_AVAILABLE),
+            "Command": command(process),
         }
 
 

@@ -1,0 +1,123 @@
+"""What a snapshot costs: beside nvitop, gpustat and nvidia-smi, and as the machine grows.
+
+Each tool is timed in a process of its own, since importing nvitop patches the NVML bindings. With
+no real card the simulated driver stands in, and the rows say so.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks.table import Row
+
+ROOT = Path(__file__).parents[1]
+OURS = "from tfalloc_magic import snapshot as sample"
+PEERS = {
+    "nvitop": "from nvitop import take_snapshots as sample",
+    "gpustat": "from gpustat import new_query as sample",
+}
+NVIDIA_SMI = """
+import subprocess
+def sample():
+    subprocess.run(["nvidia-smi"], check=True, stdout=subprocess.DEVNULL)
+"""
+LATENCY = """
+import statistics, timeit
+sample()
+print(1000 * statistics.median(timeit.repeat(sample, number=1, repeat=40)))
+"""
+CORE_SHARE = """
+import time
+sample()
+cpu, wall = time.process_time(), time.monotonic()
+for _ in range(12):
+    time.sleep(1)
+    sample()
+print(100 * (time.process_time() - cpu) / (time.monotonic() - wall))
+"""
+# A card with nobody on it would flatter every tool.
+OCCUPY = """
+import ctypes, sys
+cuda = ctypes.CDLL("libcuda.so.1")
+assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0))
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def figure(source: str, env: dict[str, str]) -> float:
+    return float(subprocess.check_output([sys.executable, "-c", source], env=env, cwd=ROOT))
+
+
+@contextlib.contextmanager
+def simulated(cards: int) -> Iterator[dict[str, str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        env = {**os.environ, "PYTHON": sys.executable}
+        subprocess.check_output(["sh", ROOT / "tests/gpusim/build", folder], env=env)
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+        yield {
+            **env,
+            "LD_LIBRARY_PATH": folder,
+            "GPUSIM_DIR": f"{folder}/ledger",
+            "GPUSIM_CARDS": ",".join(["81920"] * cards),
+        }
+
+
+def beside_peers(env: dict[str, str], card: str) -> Iterator[Row]:
+    real = "GPUSIM_DIR" not in env
+    peers = {name: source for name, source in PEERS.items() if find_spec(name)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", OCCUPY], env=env, **pipes) as occupant:
+        if not occupant.stdout.readline():
+            raise RuntimeError("could not open a CUDA context")
+        ours = figure(OURS + LATENCY, env)
+        goal, met = ("at most 2 ms", ours <= 2) if real else ("", None)
+        for name, source in {**peers, **({"nvidia-smi": NVIDIA_SMI} if real else {})}.items():
+            theirs = figure(source + LATENCY, env)
+            yield Row(f"A snapshot of {card}", ours, theirs, name, "ms", goal, met)
+        share = figure(OURS + CORE_SHARE, env)
+        name = next(iter(peers), "a whole core")
+        theirs = figure(peers[name] + CORE_SHARE, env) if peers else 100
+        what = f"One sample a second of {card}"
+        yield Row(what, share, theirs, name, "% of a core", "under 1%", share < 1)
+
+
+def crowded(cards: int, processes: int) -> float:
+    """Real processes with the driver loaded, so that each is looked up in full."""
+    with simulated(cards) as env, contextlib.ExitStack() as stack:
+        loaded = {**env, "LD_PRELOAD": "libcuda.so.1"}
+        for number in range(processes):
+            process = stack.enter_context(subprocess.Popen(["sleep", "600"], env=loaded))
+            stack.callback(process.kill)
+            with open(f"{env['GPUSIM_DIR']}/others.{number % cards}", "a") as users:
+                print(process.pid, 1 << 30, file=users)
+        return figure(OURS + LATENCY, env)
+
+
+def measure() -> list[Row]:
+    rows: list[Row] = []
+    if shutil.which("nvidia-smi") and (
+        count := subprocess.getoutput("nvidia-smi -L").count("UUID: GPU-")
+    ):
+        rows += beside_peers(dict(os.environ), "a real card" if count == 1 else f"{count} cards")
+    if not shutil.which("gcc"):
+        print("monitor: the rows on simulated cards need gcc", file=sys.stderr)
+        return rows
+    if not rows:
+        with simulated(1) as env:
+            rows += beside_peers(env, "a simulated card")
+    small, large = crowded(1, 50), crowded(8, 500)
+    what, baseline = "A snapshot of 8 simulated cards and 500 processes", "1 card and 50 processes"
+    # Linear is 10 times; the rest allows for noise between the two runs.
+    return [
+        *rows,
+        Row(what, large, small, baseline, "ms", "linear: about 10x", large <= 12 * small),
+    ]

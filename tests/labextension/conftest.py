@@ -1,0 +1,50 @@
+import pytest
+
+from tests.gpusim.driver import Driver
+from tests.support.browser import Tab, chromium
+from tests.support.jupyter import BUNDLE, Server
+from tests.support.kernels import ROOT
+from tests.support.needs import need
+
+
+@pytest.fixture(scope="module")
+def browser():
+    built = BUNDLE / "package.json"
+    sources = (ROOT / "labextension" / folder for folder in ("schema", "src", "style"))
+    edited = max(path.stat().st_mtime for folder in sources for path in folder.iterdir())
+    advice = "the sidebar's bundle is missing or stale: run `pip install -e .`"
+    need(built.exists() and built.stat().st_mtime >= edited, advice)
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def machine(new_machine):
+    return new_machine("16384:First,24576:Second")
+
+
+@pytest.fixture(scope="module")
+def server(machine, tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("server"), machine.env)
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="module")
+def module_lab(browser, server):
+    return Tab(browser, server)
+
+
+@pytest.fixture
+def lab(module_lab, server):
+    """JupyterLab with the sidebar open and no notebook. A test file shares one tab."""
+    module_lab.show_sidebar()
+    yield module_lab
+    module_lab.close_documents()
+    server.close_notebooks()
+
+
+@pytest.fixture
+def driver(machine):
+    yield Driver(machine)
+    Driver(machine).recover()

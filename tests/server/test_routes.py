@@ -1,0 +1,209 @@
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.gpusim.driver import Driver, hold, holder
+from tests.support.jupyter import Server
+from tests.support.kernels import wait_until
+from tests.support.probe import Probe
+from tfalloc_magic.units import MIB
+
+AUTHORIZER = """
+import pathlib
+from jupyter_server.auth import Authorizer
+
+class Refuser(Authorizer):
+    def is_authorized(self, handler, user, action, resource):
+        refused = pathlib.Path(self.parent.root_dir, "refused")
+        return not (refused.exists() and refused.read_text() == f"{action} {resource}")
+
+c.ServerApp.authorizer_class = Refuser
+"""
+
+
+@pytest.fixture(scope="module")
+def machine(new_machine):
+    return new_machine(GPUSIM_TRACE="1")
+
+
+@pytest.fixture(scope="module")
+def server(machine, tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("server"), machine.env, AUTHORIZER)
+    yield server
+    server.stop()
+    assert not list(server.runtime.glob("*.notebook"))
+
+
+@pytest.fixture(scope="module")
+def kernel(server):
+    kernel = server.notebook("work/a.ipynb")
+    kernel.ok(hold(1000))
+    return kernel
+
+
+@pytest.fixture
+def driver(machine):
+    yield Driver(machine)
+    Driver(machine).recover()
+
+
+def listed(server, pid):
+    def find():
+        processes = (p for card in server.snapshot()["cards"] for p in card["processes"])
+        return next((process for process in processes if process["pid"] == pid), None)
+
+    return wait_until(find)
+
+
+def act(server, action, process, **changes):
+    body = {"pid": process["pid"], "started": process["started"], **changes}
+    return server.request("POST", f"tfalloc/{action}", body)[0]
+
+
+def start_child(kernel, prelude=""):
+    source = f"{prelude}\n{hold(100)}\nimport time; time.sleep(300)"
+    kernel.ok(
+        f"import subprocess; child = subprocess.Popen([{sys.executable!r}, '-c', {source!r}])"
+    )
+    return kernel.eval("child.pid")
+
+
+def samples_taken(server):
+    return server.log.read_text().count(f"gpusim[{server.process.pid}] nvmlDeviceGetCount")
+
+
+@pytest.mark.core
+def test_a_kernel_is_named_by_its_notebook(server, kernel):
+    process = listed(server, kernel.pid)
+    assert (process["notebook"], process["role"]) == ("work/a.ipynb", "kernel")
+    assert process["memory"] == 1500 * MIB
+    (entry,) = (entry for entry in server.snapshot()["kernels"] if entry["id"] == kernel.id)
+    assert (entry["pid"], entry["path"]) == (kernel.pid, "work/a.ipynb")
+
+
+def test_a_rename_reaches_every_view_and_a_restart_is_followed(machine, server):
+    kernel = server.notebook("Untitled.ipynb")
+    kernel.ok(hold(100, 1))
+    server.request("PATCH", f"api/sessions/{kernel.session}", {"path": "named.ipynb"})
+    wait_until(lambda: listed(server, kernel.pid)["notebook"] == "named.ipynb")
+    with Probe(machine.env) as probe:
+        assert probe.snapshot().cards[1].processes[0].notebook == str(server.root / "named.ipynb")
+    server.request("POST", f"api/kernels/{kernel.id}/restart", {})
+    kernel.client.wait_for_ready(timeout=120)
+    kernel.ok(hold(100, 1))
+    pid = kernel.eval("__import__('os').getpid()")
+    assert pid != kernel.pid
+    wait_until(lambda: listed(server, pid)["notebook"] == "named.ipynb")
+
+
+@pytest.mark.parametrize(
+    ("method", "route"), [("GET", "snapshot"), ("POST", "stop"), ("POST", "release")]
+)
+def test_every_route_needs_authentication(server, method, route):
+    # The XSRF check comes first, so it is satisfied here to reach the one under test.
+    headers = {"Cookie": "_xsrf=abcd", "X-XSRFToken": "abcd"}
+    assert server.request(method, f"tfalloc/{route}", headers=headers)[0] == 403
+    assert server.request(method, f"tfalloc/{route}")[0] in (200, 400)
+
+
+@pytest.mark.parametrize(
+    ("refused", "statuses"),
+    [
+        ("read tfalloc", [403, 400, 400]),
+        ("write tfalloc", [200, 403, 403]),
+        ("write kernels", [200, 403, 403]),
+    ],
+)
+def test_every_route_asks_the_authorizer(server, refused, statuses):
+    routes = [("GET", "snapshot"), ("POST", "stop"), ("POST", "release")]
+    (server.root / "refused").write_text(refused)
+    try:
+        assert [server.request(m, f"tfalloc/{route}")[0] for m, route in routes] == statuses
+    finally:
+        (server.root / "refused").unlink()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"{",
+        b"\xff",
+        b"[" * 1000,
+        [],
+        {"pid": 4194400},
+        {"pid": "4194400", "started": 1},
+        {"pid": True, "started": 1},
+        {"pid": 10**30, "started": 1},
+    ],
+    ids=lambda body: repr(body)[:30],
+)
+def test_a_malformed_request_is_refused(server, body):
+    status, answer = server.request("POST", "tfalloc/stop", body)
+    assert (status, "pid and started" in answer["message"]) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("prelude", "ending"),
+    [("", signal.SIGTERM), ("import signal; signal.signal(15, signal.SIG_IGN)", signal.SIGKILL)],
+    ids=["willing", "stubborn"],
+)
+def test_a_child_is_stopped_while_its_kernel_is_busy(server, kernel, prelude, ending):
+    child = listed(server, start_child(kernel, prelude))
+    assert (child["role"], child["kernel"]) == ("child", kernel.pid)
+    busy = kernel.start("child.wait()")
+    assert act(server, "stop", child) == 204
+    assert kernel.finish(busy).value == str(-ending)
+
+
+def test_only_the_very_process_of_our_own_kernel_is_acted_on(machine, server, kernel):
+    child = listed(server, start_child(kernel))
+    with holder(machine, 100) as stranger:
+        assert act(server, "stop", listed(server, stranger.pid)) == 403
+        assert act(server, "release", listed(server, stranger.pid)) == 403
+        assert stranger.poll() is None
+    started = psutil.Process(server.process.pid).create_time()
+    assert act(server, "stop", {"pid": server.process.pid, "started": started}) == 403
+    assert act(server, "stop", listed(server, kernel.pid)) == 403
+    assert act(server, "stop", child, started=child["started"] - 0.01) == 410  # A reused pid.
+    assert act(server, "release", child) == 409
+    assert kernel.eval("child.poll()") is None
+    kernel.ok("child.kill(); child.wait()")
+    assert act(server, "stop", child) == 410
+
+
+def test_a_slow_driver_holds_up_no_other_route_and_is_asked_once(server, driver):
+    time.sleep(1)
+    before = samples_taken(server)
+    driver.delay(3, card=0)
+    with ThreadPoolExecutor(6) as pool:
+        clients = [pool.submit(server.snapshot) for _ in range(6)]
+        wait_until(lambda: samples_taken(server) > before)
+        assert server.request("GET", "api/kernels")[0] == 200
+        assert not any(client.done() for client in clients)
+        assert len({client.result()["time"] for client in clients}) == 1
+    assert samples_taken(server) == before + 1
+
+
+def test_nothing_is_sampled_unasked_and_asking_is_not_activity(server):
+    def last_activity():
+        return server.request("GET", "api/status")[1]["last_activity"]
+
+    before = last_activity()
+    server.snapshot()
+    taken = samples_taken(server)
+    time.sleep(1.5)
+    assert (last_activity(), samples_taken(server)) == (before, taken)
+
+
+def test_a_driver_outage_is_explained_and_ends(server, kernel, driver):
+    driver.unload()
+    outage = wait_until(lambda: (data := server.snapshot())["error"] and data)
+    assert "not loaded" in outage["notices"][0]
+    (process,) = (p for p in outage["host"]["processes"] if p["pid"] == kernel.pid)
+    assert (process["notebook"], process["host_memory"] > 10 * MIB) == ("work/a.ipynb", True)
+    driver.recover()
+    assert listed(server, kernel.pid)["memory"] == 1500 * MIB

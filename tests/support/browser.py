@@ -1,0 +1,76 @@
+"""The system's Chromium, driven by Playwright."""
+
+import contextlib
+import shutil
+
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.needs import need
+
+PATIENCE_MS = 60_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@contextlib.contextmanager
+def chromium():
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
+    need(program, "the browser tests need Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+class Tab:
+    """JupyterLab, or Notebook 7 with `route="notebooks/NAME"`."""
+
+    def __init__(self, browser, server, route="lab", width=1400, height=1000, **options):
+        self.page = browser.new_page(viewport={"width": width, "height": height}, **options)
+        self.page.set_default_timeout(PATIENCE_MS)
+        self.sidebar = self.page.get_by_role("region", name="GPU Monitor")
+        self.status = self.page.locator(".tfa-status")
+        self.dialog = self.page.locator(".jp-Dialog")
+        self.page.goto(f"{server.url}{route}?token={server.token}")
+        self._await_start()
+
+    def _await_start(self):
+        self.page.wait_for_function("window.jupyterapp")
+        self.page.evaluate("jupyterapp.restored.then(() => null)")
+        expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
+
+    def reload(self):
+        self.page.reload()
+        self._await_start()
+
+    def command(self, name, wait=True, **arguments):
+        call = "jupyterapp.commands.execute(name, args).then(() => null)"
+        self.page.evaluate(f"([name, args]) => {'' if wait else 'void '}{call}", [name, arguments])
+
+    def show_sidebar(self):
+        self.command("tfalloc-magic:show")
+        expect(self.sidebar).to_be_visible()
+
+    def open(self, path):
+        self.command("docmanager:open", path=path)
+        self.await_kernel()
+
+    def await_kernel(self):
+        self.page.wait_for_function(
+            "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
+        )
+
+    def run_all(self):
+        """Does not wait for the cells."""
+        self.command("notebook:run-all-cells", wait=False)
+
+    def owner(self, name):
+        return self.sidebar.locator(".tfa-owner").filter(has_text=name)
+
+    def close_documents(self):
+        """Without asking to save them."""
+        self.page.evaluate("[...jupyterapp.shell.widgets('main')].forEach(w => w.dispose())")
+
+    def close(self):
+        self.page.context.close()
