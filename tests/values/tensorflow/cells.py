@@ -1,30 +1,45 @@
 """Runs a small notebook in one worker, and with a new worker for each cell."""
 
+import re
 import textwrap
 from difflib import ndiff
 
-IMPORTS = "import random, numpy as np, tensorflow as tf\nfrom tensorflow import keras\n"
-SEED = "keras.utils.set_random_seed(7)\n"
-SHOW = "show = lambda ds, n=40: print([str(x) for x in ds.take(n).as_numpy_iterator()])\n"
+# A value that is built on first use gives its notice on stderr, while the cell runs.
+_LISTEN = """\
+__import__("warnings").simplefilter("ignore")
+__import__("sys").stderr = __import__("sys").stdout
+"""
+_OPENING = """\
+keras.utils.set_random_seed(7)
+show = lambda ds: print([str(x) for x in ds.take(40).as_numpy_iterator()])
+"""
+_NOTICE = re.compile(r"^tfalloc: (.*)\n", re.MULTILINE)
 
 
-def split(notebook, seeded=True):
+def split(notebook):
     """Cells are separated by a line of three dashes."""
-    cells = textwrap.dedent(notebook).split("\n---\n")
-    return [IMPORTS + SEED * seeded + SHOW + cells[0], *cells[1:]]
+    return (_OPENING + textwrap.dedent(notebook)).split("\n---\n")
 
 
-def apart(kernel, notebook, seeded=True):
-    """The result of each cell, in a worker of its own."""
-    return [kernel.isolated(cell) for cell in split(notebook, seeded)]
+def run(nb, cell, **options):
+    trip = nb.isolated(_LISTEN + textwrap.dedent(cell), **options)
+    trip.said = "\n".join([*trip.notices, *_NOTICE.findall(trip.stdout)])
+    trip.stdout = _NOTICE.sub("", trip.stdout)
+    return trip
 
 
-def assert_same(kernel, notebook):
+def apart(nb, notebook):
+    """What each cell printed and said, in a worker of its own."""
+    return [run(nb, cell) for cell in split(notebook)]
+
+
+def assert_same(nb, notebook):
     """The cells print what they print in one process, and give no notice."""
-    together = kernel.isolated("\n".join(split(notebook)), "out=none").stdout
-    results = apart(kernel, notebook)
+    together = run(nb, "\n".join(split(notebook)), park=False).stdout
+    nb.worker.close()
+    nb.worker = None
+    trips = apart(nb, notebook)
+    printed, said = "".join(trip.stdout for trip in trips), "".join(trip.said for trip in trips)
     assert together.strip()
-    printed = "".join(result.stdout for result in results)
-    said = "".join(result.stderr for result in results)
-    assert "tfalloc" not in said, said
+    assert not said, said
     assert printed == together, "\n".join(ndiff(together.splitlines(), printed.splitlines()))

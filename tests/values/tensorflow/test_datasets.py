@@ -1,12 +1,15 @@
+import contextlib
+
 import pytest
 
-from tests.values.tensorflow.cells import apart, assert_same
+from tests.values.notebook import Failed, Server
+from tests.values.tensorflow.cells import apart, assert_same, run
 
 
 @pytest.mark.core
-def test_every_transformation_gives_the_same_elements(kernel):
+def test_every_transformation_gives_the_same_elements(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         D, X = tf.data.Dataset, tf.data.experimental
         r = D.range(6)
@@ -50,9 +53,9 @@ def test_every_transformation_gives_the_same_elements(kernel):
 
 
 @pytest.mark.core
-def test_a_shuffle_continues_its_orders(kernel):
+def test_a_shuffle_continues_its_orders(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         base = tf.data.Dataset.range(9).shuffle(9)
         batches = base.batch(3).prefetch(1)
@@ -72,9 +75,9 @@ def test_a_shuffle_continues_its_orders(kernel):
     )
 
 
-def test_unseeded_shuffles_are_fresh_unless_told_to_keep_their_order(kernel):
+def test_unseeded_shuffles_are_fresh_unless_told_to_keep_their_order(tf_nb):
     _, *later = apart(
-        kernel,
+        tf_nb,
         """
         tf.random.set_seed(None)
         fresh = tf.data.Dataset.range(30).shuffle(30)
@@ -85,7 +88,6 @@ def test_unseeded_shuffles_are_fresh_unless_told_to_keep_their_order(kernel):
         ---
         show(fresh); show(train.concatenate(test))
         """,
-        seeded=False,
     )
     (fresh, fixed), (fresh_again, fixed_again) = (cell.stdout.splitlines() for cell in later)
     assert fresh != fresh_again
@@ -93,9 +95,9 @@ def test_unseeded_shuffles_are_fresh_unless_told_to_keep_their_order(kernel):
 
 
 @pytest.mark.core
-def test_functions_keep_what_they_froze_and_share_what_they_captured(kernel):
+def test_functions_keep_what_they_froze_and_share_what_they_captured(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         config, data = {"scale": 2}, np.arange(3)
         offset = tf.Variable(10, dtype=tf.int64)
@@ -119,9 +121,9 @@ def test_functions_keep_what_they_froze_and_share_what_they_captured(kernel):
 
 
 @pytest.mark.core
-def test_python_code_in_a_pipeline_sees_live_globals_and_its_trace_the_old_ones(kernel):
+def test_python_code_in_a_pipeline_sees_live_globals_and_its_trace_the_old_ones(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         frozen, live = 2, 1
         def count(stop):
@@ -143,9 +145,9 @@ def test_python_code_in_a_pipeline_sees_live_globals_and_its_trace_the_old_ones(
     )
 
 
-def test_a_second_trace_that_freezes_other_values_is_named(kernel):
+def test_a_second_trace_that_freezes_other_values_is_named(tf_nb):
     made, used = apart(
-        kernel,
+        tf_nb,
         """
         config = {"scale": 2}
         def step(x):
@@ -156,14 +158,14 @@ def test_a_second_trace_that_freezes_other_values_is_named(kernel):
         show(ds)
         """,
     )
-    assert "tfalloc" not in made.stderr
-    assert "trace step again" in used.stderr
+    assert not made.said
+    assert "trace step again" in used.said
 
 
 @pytest.mark.core
-def test_a_full_cache_keeps_its_contents_and_an_empty_one_is_left_alone(kernel):
+def test_a_full_cache_keeps_its_contents_and_an_empty_one_is_left_alone(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         def noise():
             print("generating")
@@ -180,9 +182,9 @@ def test_a_full_cache_keeps_its_contents_and_an_empty_one_is_left_alone(kernel):
     )
 
 
-def test_a_cache_too_large_to_travel_says_so(kernel):
+def test_a_cache_too_large_to_travel_says_so(tf_nb):
     _, used = apart(
-        kernel,
+        tf_nb,
         """
         from tfalloc_magic.values.tensorflow import datasets
         datasets.CACHE_LIMIT = 10
@@ -194,13 +196,13 @@ def test_a_cache_too_large_to_travel_says_so(kernel):
         """,
     )
     assert used.stdout == f"{list(range(9))}\n"
-    assert "cache was too large" in used.stderr
+    assert "cache was too large" in used.said
 
 
 @pytest.mark.core
-def test_iterators_resume_at_their_position(kernel):
+def test_iterators_resume_at_their_position(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         ds = tf.data.Dataset.range(12).shuffle(5).map(lambda x: x * 2).batch(2)
         plain, numpy = iter(ds), ds.as_numpy_iterator()
@@ -217,9 +219,9 @@ def test_iterators_resume_at_their_position(kernel):
     )
 
 
-def test_an_iterator_over_a_generator_skips_to_its_position_and_says_so(kernel):
+def test_an_iterator_over_a_generator_skips_to_its_position_and_says_so(tf_nb):
     made, second, third = apart(
-        kernel,
+        tf_nb,
         """
         it = tf.data.Dataset.from_generator(lambda: range(9), tf.int32).as_numpy_iterator()
         next(it), next(it)
@@ -229,15 +231,15 @@ def test_an_iterator_over_a_generator_skips_to_its_position_and_says_so(kernel):
         print(next(it))
         """,
     )
-    assert "tfalloc" not in made.stderr
+    assert not made.said
     assert (second.stdout, third.stdout) == ("2\n", "3\n")
-    assert "skipped 2 elements" in second.stderr
+    assert "skipped 2 elements" in second.said
 
 
 @pytest.mark.core
-def test_datasets_made_from_files(kernel):
+def test_datasets_made_from_files(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         r"""
         import pathlib
         for index in range(6):
@@ -274,9 +276,9 @@ def test_datasets_made_from_files(kernel):
 
 
 @pytest.mark.core
-def test_datasets_with_no_recorded_call_travel_as_graphs(kernel):
+def test_datasets_with_no_recorded_call_travel_as_graphs(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         window = next(iter(tf.data.Dataset.range(9).window(3).skip(1)))
         returned = tf.function(lambda: tf.data.Dataset.range(3).map(lambda x: x + 5).cache())()
@@ -289,26 +291,34 @@ def test_datasets_with_no_recorded_call_travel_as_graphs(kernel):
     )
 
 
-def test_a_dataset_made_before_recording_says_what_it_lost(new_kernel):
-    kernel = new_kernel(load=False, env={"CUDA_VISIBLE_DEVICES": ""})
-    kernel.ok("""
-        import tensorflow as tf
-        early = tf.data.Dataset.range(5).shuffle(5, seed=1).map(lambda x: x * 2)
-        generated = tf.data.Dataset.from_generator(lambda: range(3), tf.int32)
-    """)
-    kernel.ok("%load_ext tfalloc_magic")
-    kernel.ok("late = tf.data.Dataset.range(9).shuffle(9, seed=1); list(late)")
-    used = kernel.isolated("print(sorted(map(int, early)))")
-    assert used.stdout == "[0, 2, 4, 6, 8]\n"
-    assert "shuffled order starts anew" in used.stderr
-    assert "not recorded" in kernel.run("%%tf_isolated\nlist(generated)").text
-    there = kernel.isolated("print(list(map(int, late)))", "out=none").stdout
-    assert there == kernel.ok("print(list(map(int, late)))").stdout
+def test_a_dataset_made_in_the_kernel_before_recording_says_what_it_lost(
+    new_notebook, tensorflow_server
+):
+    with contextlib.closing(Server()) as unprepared:
+        nb = new_notebook(unprepared, tensorflow_server)
+        nb.run("""
+            from tfalloc_magic.values import ambient_imports, hooks
+            ambient_imports._actions.clear()
+            import tensorflow as tf
+            early = tf.data.Dataset.range(5).shuffle(5, seed=1).map(lambda x: x * 2)
+            generated = tf.data.Dataset.from_generator(lambda: range(3), tf.int32)
+            hooks.prepare_kernel()
+            late = tf.data.Dataset.range(9).shuffle(9, seed=1)
+            list(late)
+        """)
+        used = run(nb, "print(sorted(map(int, early)))", only=())
+        assert used.stdout == "[0, 2, 4, 6, 8]\n"
+        assert "shuffled order starts anew" in used.said
+        there = run(nb, "print(list(map(int, late)))", only=()).stdout
+        assert there == nb.run("print(list(map(int, late)))")
+        with pytest.raises(Failed, match="not recorded"):
+            run(nb, "list(generated)")
+        nb.close()
 
 
-def test_a_long_pipeline_is_first_used_inside_a_trace(kernel):
+def test_a_long_pipeline_is_first_used_inside_a_trace(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         ds = tf.data.Dataset.range(400)
         for _ in range(300):
@@ -319,8 +329,8 @@ def test_a_long_pipeline_is_first_used_inside_a_trace(kernel):
     )
 
 
-def test_recording_keeps_nothing_alive_and_stays_out_of_errors(kernel):
-    result = kernel.isolated("""
+def test_recording_keeps_nothing_alive_and_stays_out_of_errors(tf_nb):
+    result = tf_nb.isolated("""
         import gc, traceback, weakref, numpy as np, tensorflow as tf
         data = np.zeros(10)
         ds = tf.data.Dataset.from_tensor_slices(data).map(lambda x: x + 1).shuffle(2)

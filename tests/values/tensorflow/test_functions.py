@@ -4,9 +4,9 @@ from tests.values.tensorflow.cells import apart, assert_same
 
 
 @pytest.mark.core
-def test_traces_keep_what_they_froze_and_are_not_made_again(kernel):
+def test_traces_keep_what_they_froze_and_are_not_made_again(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         import collections
         Pair = collections.namedtuple("Pair", "a b")
@@ -34,9 +34,9 @@ def test_traces_keep_what_they_froze_and_are_not_made_again(kernel):
 
 
 @pytest.mark.core
-def test_options_gradients_and_captured_variables(kernel):
+def test_options_gradients_and_captured_variables(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         w = tf.Variable([1.0, 2.0])
         @tf.function(input_signature=[tf.TensorSpec([None])], jit_compile=True)
@@ -67,9 +67,9 @@ def test_options_gradients_and_captured_variables(kernel):
 
 
 @pytest.mark.core
-def test_a_training_step_goes_on_with_the_model_that_it_traced(kernel):
+def test_a_training_step_goes_on_with_the_model_that_it_traced(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         model = keras.Sequential([keras.layers.Dense(3, "relu"), keras.layers.Dense(1)])
         optimizer, x = keras.optimizers.Adam(0.1), tf.random.normal([4, 2])
@@ -91,9 +91,9 @@ def test_a_training_step_goes_on_with_the_model_that_it_traced(kernel):
 
 
 @pytest.mark.core
-def test_a_module_saves_the_methods_traced_in_earlier_cells(kernel):
+def test_a_module_saves_the_methods_traced_in_earlier_cells(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         class Scale(tf.Module):
             def __init__(self, value):
@@ -120,9 +120,9 @@ def test_a_module_saves_the_methods_traced_in_earlier_cells(kernel):
     )
 
 
-def test_a_method_of_a_plain_class_that_makes_its_variable(kernel):
+def test_a_method_of_a_plain_class_that_makes_its_variable(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         class Count:
             count = None
@@ -144,9 +144,9 @@ def test_a_method_of_a_plain_class_that_makes_its_variable(kernel):
 
 
 @pytest.mark.core
-def test_concrete_functions(kernel):
+def test_concrete_functions(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         w = tf.Variable(2.0)
         def power(a, b):
@@ -161,9 +161,9 @@ def test_concrete_functions(kernel):
     )
 
 
-def test_a_function_that_calls_python_is_traced_again_and_names_a_difference(kernel):
+def test_a_function_that_calls_python_is_traced_again_and_names_a_difference(tf_nb):
     _, same, _, different = apart(
-        kernel,
+        tf_nb,
         """
         scale = 2.0
         @tf.function
@@ -180,13 +180,13 @@ def test_a_function_that_calls_python_is_traced_again_and_names_a_difference(ker
         """,
     )
     assert same.stdout == "-2.0\n"
-    assert "tfalloc" not in same.stderr
-    assert "f had to be traced again" in different.stderr
+    assert not same.said
+    assert "f had to be traced again" in different.said
 
 
-def test_seeded_random_ops_say_that_they_start_again(kernel):
+def test_seeded_random_ops_say_that_they_start_again(tf_nb):
     made, used = apart(
-        kernel,
+        tf_nb,
         """
         @tf.function
         def noise():
@@ -196,5 +196,5 @@ def test_seeded_random_ops_say_that_they_start_again(kernel):
         noise()
         """,
     )
-    assert "tfalloc" not in made.stderr
-    assert "noise start their sequence again" in used.stderr
+    assert not made.said
+    assert "noise start their sequence again" in used.said

@@ -5,9 +5,9 @@ from tests.values.tensorflow.cells import assert_same
 pytestmark = pytest.mark.core
 
 
-def test_every_kind_of_table_keeps_its_contents(kernel):
+def test_every_kind_of_table_keeps_its_contents(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         r"""
         import os
         L, keys = tf.lookup, tf.constant(["a", "b", "zz"])
@@ -38,9 +38,9 @@ def test_every_kind_of_table_keeps_its_contents(kernel):
     )
 
 
-def test_generators_continue_and_the_global_one_stays_global(kernel):
+def test_generators_continue_and_the_global_one_stays_global(tf_nb):
     assert_same(
-        kernel,
+        tf_nb,
         """
         own = tf.random.Generator.from_seed(1)
         shared = tf.random.get_global_generator()

@@ -5,13 +5,12 @@ The public getters do one or the other, so this reads the attributes behind them
 
 from __future__ import annotations
 
-import random
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tfalloc_magic.values.ambient_parts import Part
-from tfalloc_magic.values.tensorflow import tables
+from tfalloc_magic.values.tensorflow import ambient_seeds, tables
 
 
 def _module(name: str) -> Any:
@@ -25,9 +24,12 @@ def _context() -> Any:
 def _read_random() -> dict[str, Any]:
     state: dict[str, Any] = {}
     context = _context()
+    used = ambient_seeds.used()
     if context._seed is not None:
-        # Each eager random op takes its own seed from this stream.
-        state["seed"] = (int(context._seed), context._rng.getstate())
+        # Each eager random op that has no seed of its own takes one from this stream.
+        state["seed"] = (int(context._seed), context._rng.getstate(), used)
+    elif used:
+        state["seed"] = (None, None, used)
     if (generator := tables.describe_global_generator()) is not None:
         state["generator"] = generator
     return state
@@ -38,12 +40,12 @@ def _write_random(key: str, value: Any) -> None:
         tables.install_global_generator(value)
         return
     context = _context()
-    seed, stream = value or (None, None)
+    seed, stream, used = value or (None, None, [])
     if context._seed != seed:
         context._set_global_seed(seed)
     if stream is not None:
-        context._rng = random.Random()
         context._rng.setstate(stream)
+    ambient_seeds.adopt(used)
 
 
 class _Option(NamedTuple):

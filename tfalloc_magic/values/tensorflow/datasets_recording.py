@@ -12,6 +12,7 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
+from tfalloc_magic.values.tensorflow import ambient_seeds
 from tfalloc_magic.values.tensorflow.traces import internal
 
 CALL = "_tfalloc_call"
@@ -62,6 +63,7 @@ def record() -> None:
     _record_generators()
     _keep_seed_generators(eagerly)
     _count_steps(eagerly)
+    ambient_seeds.watch()
 
 
 _SOURCES = ("_TensorDataset", "_TensorSliceDataset", "_ListDataset")

@@ -1,0 +1,1 @@
+"""Compares ordinary runs of notebooks with isolated ones: `python -m benchmarks.tutorials`."""
