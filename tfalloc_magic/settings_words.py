@@ -54,6 +54,7 @@ class Scanner:
         self._is_key = is_key
 
     def pairs(self) -> Iterator[tuple[str, object]]:
+        previous = ""
         while self._skip(_GAP):
             found = _KEY.match(self._line, self._at)
             if not found:
@@ -64,7 +65,11 @@ class Scanner:
             if key.lower()[:3] in ("no-", "no_") and self._kind(key[3:]) == "flag":
                 yield key[3:], False
                 continue
-            kind = self._kind(key)
+            if previous.lower() == "srun" and found[1] and not self._is_key(key):
+                raise SettingsError(
+                    'Put all of the arguments for srun in quotes: srun="-p gpu -t 30".'
+                )
+            kind, previous = self._kind(key), key
             equals = _EQUALS.match(self._line, self._at)
             self._at = equals.end() if equals else self._at
             if self._value_follows(kind, bool(equals)):
@@ -100,7 +105,7 @@ class Scanner:
 
     def _value(self, kind: str) -> object:
         parts = self._word(kind)
-        while kind != "text" and self._continues("".join(map(str, parts))):
+        while kind != "text" and self._continues(str(parts[-1]) if parts else ""):
             parts += [" ", *self._word(kind)]
         if len(parts) == 1 and not isinstance(parts[0], str):
             return parts[0]  # A list or a Path from {name} stays what it is.

@@ -47,11 +47,14 @@ def set_nproc(nproc: int | str) -> Callable[[], None]:
 
 def limit_loaded_pools(threads: int) -> Callable[[], None]:
     """Bounds the OpenMP and BLAS libraries that were loaded too early to read the variables."""
+    was_set = "KMP_DUPLICATE_LIB_OK" in os.environ
     try:
         from threadpoolctl import threadpool_limits
     except ImportError:  # In another environment, whose worker was started with the variables.
         return lambda: None
     undo: Callable[[], None] = threadpool_limits(threads).restore_original_limits
+    if not was_set:  # Importing threadpoolctl sets it, which would hide clashes of OpenMP runtimes.
+        os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
     return undo
 
 
