@@ -52,7 +52,7 @@ class Server:
     def __init__(self, *imports, python=sys.executable):
         self.socket, theirs = socket.socketpair()
         source = f"from tests.values import notebook; notebook.serve({theirs.fileno()}, {imports})"
-        quiet = {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "2", "MPLBACKEND": "agg"}
+        quiet = {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3", "MPLBACKEND": "agg"}
         self.process = subprocess.Popen(
             [python, "-c", source], pass_fds=[theirs.fileno()], env=environment(quiet)
         )

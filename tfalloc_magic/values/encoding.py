@@ -100,6 +100,7 @@ class Encoder:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
         self._names: dict[int, tuple[Any, tuple[str, str] | None]] = {}
+        self._module_members: dict[str, dict[int, str]] = {}
         self._singletons = {
             id(vars(sys.modules[module]).get(name, vars(sys.modules[module]))): (module, name)
             for module, name in _SINGLETONS
@@ -203,17 +204,36 @@ class Encoder:
         if cls.__name__.endswith("Shell") and "IPython" in sys.modules and obj is _running_shell():
             return Reduction(_running_shell, (), flags=FROZEN)
         if not self.is_librarys(cls):
-            return instances.reduce(obj)
+            return kinds.with_method_traces(obj, instances.reduce(obj))
         # A sentinel, such as dataclasses.MISSING, is compared by identity.
         stateless = cls.__basicsize__ <= 32 and not instances.attributes_of(obj)
-        if stateless and (name := modules.member_name(cls.__module__, obj)):
-            return modules.by_name(*name)
+        standard = modules.package_of(cls.__module__) in sys.stdlib_module_names
+        if (stateless or standard) and (name := self._members(cls.__module__).get(id(obj))):
+            return modules.by_name(cls.__module__, name)
         plan = instances.reduce(obj)
+        if modules.package_of(cls.__module__) == "pandas":
+            plan = plan._replace(state=_without_caches(plan.state))
         holder = cls.__module__ in ("collections", "types", "argparse")
         return plan._replace(flags=plan.flags | (CONTAINER if holder else WHOLE))
 
+    def _members(self, module: str) -> dict[int, str]:
+        if module not in self._module_members:
+            members = list(vars(sys.modules[module]).items())
+            self._module_members[module] = {id(value): key for key, value in members if key != "_"}
+        return self._module_members[module]
+
     def is_librarys(self, cls: type) -> bool:
-        return self.name_of(cls) is not None and not modules.is_users(sys.modules[cls.__module__])
+        module = sys.modules.get(cls.__module__)
+        return bool(module and self.name_of(cls)) and not modules.is_users(module)
+
+
+def _without_caches(state: Any) -> Any:
+    """pandas pickles them, so merely reading a frame would look like a change to it."""
+    if type(state) is tuple:
+        return tuple(map(_without_caches, state))
+    if type(state) is dict and "_cache" in state:
+        return {key: value for key, value in state.items() if key != "_cache"}
+    return state
 
 
 def _is_bulk(obj: Any) -> bool:

@@ -38,7 +38,9 @@ class Delivery:
             if entry is None:
                 entry = ledger.add(record, key)
             elif type(entry.obj) is Record:  # All that hold it see the new state.
-                entry.obj.content, entry.obj.buffers = content, record.buffers
+                entry.obj.content = content
+                if count or not content.head_buffers:
+                    entry.obj.buffers = record.buffers
                 record = entry.obj
             elif replaced or type(entry.obj) is Placeholder:
                 self._replaced.append((entry, entry.obj))
@@ -144,6 +146,7 @@ class Delivery:
         rebuilt = []
         for entry, record in self._records.items():
             flags = record.content.flags
+            relabelled = len(record.buffers) < record.content.head_buffers
             if record is entry.obj and record.value is UNSET:
                 entry.agree(record)
             elif (
@@ -152,7 +155,7 @@ class Delivery:
                 or (flags & TENSOR and self._ledger.in_worker)
             ):
                 entry.freeze()
-            elif flags & (FROZEN | FOREIGN) and not (flags & TENSOR):
+            elif flags & (FROZEN | FOREIGN) and not (flags & TENSOR) and not relabelled:
                 # Reading a model back would cost more than a change that is reported in vain.
                 entry.agree(record)
             else:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import collections
-import copyreg
 import functools
 import io
 import threading
@@ -78,7 +77,7 @@ def is_transparent(cls: type) -> bool:
 
 
 def has_own_pickling(cls: type) -> bool:
-    return cls in copyreg.dispatch_table or any(
+    return cls in cloudpickle.Pickler.dispatch_table or any(
         hook in vars(parent)
         for parent in cls.__mro__
         if parent not in _BASES and parent is not collections.Counter

@@ -12,7 +12,8 @@ from .encoding import Encoder
 from .records import ARRAY, FROZEN, UNSET, Content, Record
 from .standins import canonical
 
-SAME, CHANGED, REPLACED = range(3)
+# RELABELLED is CHANGED for an array whose content is the same, and need not be sent.
+SAME, RELABELLED, CHANGED, REPLACED = range(4)
 
 
 class Entry:
@@ -62,8 +63,11 @@ class Entry:
         same = list(map(_same_buffer, self.prints, record.buffers))
         if not new.flags & ARRAY and not all(same[: new.head_buffers]):
             return REPLACED
-        unchanged = old.body == new.body and all(same) and all(map(operator.is_, known, links))
-        return SAME if unchanged else CHANGED
+        if not all(same):
+            return CHANGED
+        if old.body == new.body and all(map(operator.is_, known, links)):
+            return SAME
+        return RELABELLED if new.flags & ARRAY and len(same) == new.head_buffers == 1 else CHANGED
 
 
 def _same_buffer(known: Any, buffer: memoryview) -> bool:

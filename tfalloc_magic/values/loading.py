@@ -182,7 +182,7 @@ class Loader:
         content = record.content
         self.build(record.links)
         new = None
-        if content.flags & ARRAY:
+        if content.flags & ARRAY and len(record.buffers) >= content.head_buffers:
             make, args = self.unpickle(record, content.head)
             new = make(*args)
         fill, state = self.unpickle(record, content.body) if content.body else (None, None)

@@ -9,7 +9,7 @@ from typing import Any
 from . import arrays, buffers, mappings, modules
 from .buffers import SharedBuffers
 from .encoding import Encoder
-from .ledger import CHANGED, REPLACED, SAME, Entry, Ledger
+from .ledger import CHANGED, RELABELLED, REPLACED, SAME, Entry, Ledger
 from .parcel import Parcel
 from .records import ARRAY, CONTAINER, FAILED, FOREIGN, FROZEN, IMPORT, MODULE, WHOLE, Record
 
@@ -151,13 +151,15 @@ class Survey:
         for entry, state in self._states.items():
             if state != SAME and entry.shared and self._flags(entry) & FAILED:
                 self._states[entry] = SAME  # The other end keeps what it has.
-                if not entry.flags & FAILED:
+                if entry.flags & FAILED:
+                    entry.notes = entry.notes and self._notes.get(entry, [])
+                else:
                     why = "; ".join(self._notes.get(entry) or ["it was closed"])
                     entry.notes = [f"its latest changes are missing: {why}"]
         stack = [
             entry
             for entry, state in self._states.items()
-            if entry.content and (state == REPLACED or (state == CHANGED and not entry.shared))
+            if entry.content and (state == REPLACED or (state != SAME and not entry.shared))
         ]
         while stack:
             entry = stack.pop()
@@ -233,10 +235,9 @@ class Survey:
         for entry in chosen:
             record = self._records[entry]
             keys = [part.key for part in self.links[entry]]
-            rows.append(
-                (entry.key, record.content, keys, len(record.buffers), self.replaced(entry))
-            )
-            payload += record.buffers
+            data = [] if entry.shared and self._states[entry] == RELABELLED else record.buffers
+            rows.append((entry.key, record.content, keys, len(data), self.replaced(entry)))
+            payload += data
         parcel, own = buffers.pack({**message, "records": rows}, payload, shared)
         if not lasting:
             return parcel

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import TravelError
 from ..units import format_size
+from . import modules
 from .records import IMPORT, MODULE, UNSET, Label, Record
 
 _BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
@@ -25,6 +26,17 @@ _OPERATIONS = [
 ]
 # What variable inspectors ask every value for.
 _PROBES = {"shape", "size", "ndim", "dtype", "columns", "nbytes", "count", "index", "name"}
+_TOOLS = (
+    "IPython",
+    "ipykernel",
+    "jedi",
+    "inspect",
+    "pydoc",
+    "debugpy",
+    "pydev",
+    "spyder",
+    "stack_data",
+)
 
 
 class StandInError(TravelError, TypeError):
@@ -190,10 +202,14 @@ def _imported(deferred: Any) -> Any:
 def _imported_attribute(deferred: Any, name: str) -> Any:
     """Imports on a real use, but not for a tool that looks at every variable."""
     record = object.__getattribute__(deferred, "_record")
-    if record.value is UNSET and (name in _PROBES or name.startswith("_")):
+    if record.value is UNSET:
         caller = sys._getframe(2)
+        package = modules.package_of(caller.f_globals.get("__name__"))
         written_out = dis.opname[caller.f_code.co_code[caller.f_lasti]].startswith("LOAD_")
-        if not written_out or caller.f_globals.get("__name__") != "__main__":
+        probe = name in _PROBES or name.startswith("_")
+        if package.lstrip("_").startswith(_TOOLS) or (
+            probe and not (written_out and package == "__main__")
+        ):
             raise AttributeError(name)
     return getattr(_imported(deferred), name)
 

@@ -21,10 +21,9 @@ Attributes = dict[str, Any]
 
 # Traced again on the next fit, evaluate or predict.
 _TRACED = ("train_function", "test_function", "predict_function", "train_tf_function")
-_KEYED_BY_VARIABLE = (
-    "_trainable_variables_indices", "_exclude_from_weight_decay", "_index_dict", "_slots",
-    "_exclude_from_weight_decay_cache",
-)  # fmt: skip
+_TABLES = "<tables keyed by variable>"
+_OPTIMIZERS = {"BaseOptimizer", "_BaseOptimizer", "OptimizerV2"}
+_KEYED_BY_VARIABLE = ("_exclude_from_weight_decay", "_index_dict", "_slots")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,9 +51,11 @@ def before_leaving(obj: Any, attributes: Attributes) -> None:
         attributes["_tensor_usage_count"] = None
     if "TensorBoard" in kinds:  # It opens its writers when it needs them.
         attributes.update(_writers={}, _prev_summary_state=[])
-    if kinds & {"BaseOptimizer", "_BaseOptimizer", "OptimizerV2"}:
-        _rekey(attributes, exported_id)
-        _untrack(attributes, _KEYED_BY_VARIABLE)
+    if kinds & _OPTIMIZERS:
+        tables = _tables_by_variable(attributes)
+        _rekey(attributes, tables, exported_id)
+        _untrack(attributes, tables)
+        attributes[_TABLES] = tables
 
 
 def after_arriving(obj: Any, attributes: Attributes) -> None:
@@ -70,8 +71,8 @@ def after_arriving(obj: Any, attributes: Attributes) -> None:
         finish_later(functools.partial(_index_node, obj))
     if "_tensor_usage_count" in attributes:
         finish_later(functools.partial(_count_tensors, obj))
-    if kinds & {"BaseOptimizer", "_BaseOptimizer", "OptimizerV2"}:
-        _rekey(attributes, imported_id)
+    if kinds & _OPTIMIZERS:
+        _rekey(attributes, attributes.pop(_TABLES), imported_id)
 
 
 def _untrack(attributes: Attributes, dropped: tuple[str, ...]) -> None:
@@ -87,8 +88,19 @@ def _untrack(attributes: Attributes, dropped: tuple[str, ...]) -> None:
         )
 
 
-def _rekey(attributes: Attributes, convert: Callable[[Any], Any]) -> None:
-    for name in _KEYED_BY_VARIABLE:
+def _tables_by_variable(attributes: Attributes) -> tuple[str, ...]:
+    """Each optimizer has its own, so they are found by the keys of the one that all have."""
+    keys = {*attributes.get("_trainable_variables_indices", ()), *attributes.get("_index_dict", ())}
+    return tuple(
+        name
+        for name, table in attributes.items()
+        if name in _KEYED_BY_VARIABLE
+        or (isinstance(table, dict | set) and any(type(k) is str and k in keys for k in table))
+    )
+
+
+def _rekey(attributes: Attributes, tables: tuple[str, ...], convert: Callable[[Any], Any]) -> None:
+    for name in tables:
         table = attributes.get(name)
         if isinstance(table, dict):
             attributes[name] = {convert(key): value for key, value in table.items()}

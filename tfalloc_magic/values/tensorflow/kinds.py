@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from typing import Any
 
 from .. import instances, modules
-from ..records import FOREIGN, Label, Reduction
+from ..records import FOREIGN, Label, Reduction, finish_later
+from . import functions
 
 _SMALL_VALUES = {"DType", "TensorShape", "Dimension", "TensorSpec"}
 
@@ -54,6 +56,32 @@ def _is_on_a_gpu(obj: Any) -> bool:
     if package == "torch":
         return isinstance(obj, sys.modules["torch"].Tensor) and bool(obj.is_cuda)
     return package in ("cupy", "jaxlib") and type(obj).__name__ in ("ndarray", "ArrayImpl")
+
+
+# What the tf.function methods of ordinary instances have traced, while those methods are parked.
+_resting_traces: dict[int, Any] = {}
+
+
+def with_method_traces(obj: Any, plan: Reduction) -> Reduction:
+    traces = functions.method_traces(obj) or _resting_traces.get(id(obj))
+    if not traces or plan.fill is None:
+        return plan
+    return plan._replace(fill=_fill_with_traces, state=(plan.fill, plan.state, traces))
+
+
+def _fill_with_traces(obj: Any, state: tuple[Any, Any, Any]) -> None:
+    fill, own, traces = state
+    fill(obj, own)
+
+    def adopt() -> None:
+        if all(is_foreign(type(vars(owner).get(name))) for owner, name, _ in traces):
+            functions.adopt_method_traces(obj, traces)
+            return
+        if id(obj) not in _resting_traces:
+            weakref.finalize(obj, _resting_traces.pop, id(obj), None)
+        _resting_traces[id(obj)] = traces
+
+    finish_later(adopt)
 
 
 def as_tensor(array: Any) -> Any:

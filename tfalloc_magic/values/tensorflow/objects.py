@@ -104,6 +104,8 @@ def _reduce_structure(obj: Any, flags: int) -> Reduction:
 def _fill_structure(obj: Any, state: tuple[Any, Any]) -> None:
     instances.fill_structure(obj, state[0])
     keras.after_arriving(obj, instances.attributes_of(obj) or {})
+    if isinstance(obj, tf.train.Checkpoint):
+        tf.train.Checkpoint()  # The first in a process starts a clock that `save` reads.
     if state[1]:
         finish_later(lambda: functions.adopt_method_traces(obj, state[1]))
 
