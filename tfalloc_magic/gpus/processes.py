@@ -112,10 +112,12 @@ class ProcessTable:
 
     def _look_up(self, pid: int) -> Facts:
         process = psutil.Process(pid)  # Equal to an older one only if the pid was not reused.
+        known = self._remembered(pid)
+        return known if known and known.process == process else _inspect(process)
+
+    def _remembered(self, pid: int) -> Facts | None:
         known = self._seen_before.get(pid)
-        if known and known.process == process and known.expires > time.monotonic():
-            return known
-        return _inspect(process)
+        return known if known and known.expires > time.monotonic() else None
 
     def uses_driver(self, pid: int) -> bool | None:
         """Whether the process has the driver loaded; ``None`` if we may not look."""
@@ -132,7 +134,11 @@ class ProcessTable:
         line: dict[int, Facts] = {}
         while pid not in line and (facts := self.get(pid)):
             line[pid] = facts
+            inherited = facts is self._seen_before.get(pid)
             pid = facts.parent
+            # If the process is the one that we knew, then so are its ancestors.
+            if inherited and (parent := self._remembered(pid)):
+                self._seen.setdefault(pid, parent)
         return list(line.values())
 
     def kernels(self) -> list[int]:
