@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from contextlib import suppress
 from difflib import get_close_matches
@@ -138,6 +139,8 @@ class TfallocMagics(Magics):
         if self._made:
             self._made[1].switch(False)
             self._cells.close()
+        if widget := sys.modules.get(f"{__package__}.widget"):
+            widget.close_monitor()
         self._label.withdraw()
 
 

@@ -107,7 +107,8 @@ class Cells:
         if not keeper.resident:
             handle = launch(settings, relay, interrupts)
             keeper.resident = Resident(handle, settings, self._shell.user_ns)
-            for note in (handle.plan.note, nproc_warning()):
+            plan = handle.plan
+            for note in (plan.note and plan.describe(), nproc_warning()):
                 if note and note not in self._said:
                     self._said.add(note)
                     relay.notice(note)

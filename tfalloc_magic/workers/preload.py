@@ -38,6 +38,7 @@ def preload(options: dict[str, Any]) -> Worker:
     else:
         from .shell import Shell
 
+        sys.ps1 = "In : "  # By this TensorFlow knows a notebook, and logs as it does in one.
         worker = Worker(options["owner"], Shell(options["front"], options["owner"]))
     _import_tensorflow()
     for name in _LAZY + (_LAZY_IN_CELLS if worker.shell else []):

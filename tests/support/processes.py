@@ -1,0 +1,26 @@
+"""Looking at the processes that a test's kernel has started."""
+
+from contextlib import suppress
+
+import psutil
+
+
+def alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def helpers(owner):
+    """The wardens, templates and workers (with spares) of a kernel or script, as psutil objects."""
+
+    def below(parents):
+        found = []
+        for parent in parents:
+            with suppress(psutil.NoSuchProcess):
+                found += [child for child in parent.children() if alive(child.pid)]
+        return found
+
+    wardens = below([psutil.Process(owner)])
+    templates = below(wardens)
+    return wardens, templates, below(templates)

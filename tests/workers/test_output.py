@@ -1,0 +1,184 @@
+"""An isolated cell shows what an ordinary one would."""
+
+import re
+
+import pytest
+
+from tests.support.kernels import isolated
+
+pytestmark = pytest.mark.core
+
+
+def images(result):
+    return [data for data in result.displays if "image/png" in data]
+
+
+def test_python_and_native_lines_arrive_while_the_cell_runs(kernel, tmp_path):
+    go = tmp_path / "go"
+    cell = kernel.start(
+        isolated(f"""
+        import ctypes, os, time
+        print("a"); os.write(2, b"b\\n"); ctypes.CDLL(None).puts(b"c"); print("dot", end="")
+        while not os.path.exists({str(go)!r}): time.sleep(0.01)
+        """)
+    )
+    kernel.read_until(cell, lambda r: r.stdout == "a\nc\ndot" and "b\n" in r.stderr)
+    go.touch()
+    assert kernel.finish(cell).reply["status"] == "ok"
+
+
+def test_prints_and_displays_keep_their_order(kernel):
+    result = kernel.isolated("for n in range(200):\n    print(n); display(f'd{n}')")
+    seen = []
+    for content in result.of("stream", "display_data"):
+        if content.get("name") == "stdout":
+            seen += content["text"].split()
+        elif content.get("data", {}).get("text/plain", "").startswith("'d"):
+            seen.append(content["data"]["text/plain"].strip("'"))
+    assert seen == [text for n in range(200) for text in (str(n), f"d{n}")]
+
+
+def test_a_flood_arrives_whole(kernel):
+    result = kernel.isolated("for n in range(100_000): print(n, 'é€')")
+    assert result.stdout == "".join(f"{n} é€\n" for n in range(100_000))
+
+
+def test_the_last_expression_is_the_result_and_fills_the_history(kernel):
+    result = kernel.isolated("x = [1, 2]\nx")
+    count = result.reply["execution_count"]
+    assert result.value == "[1, 2]"
+    assert result.of("execute_result")[0]["execution_count"] == count
+    assert kernel.eval(f"(_ is x, Out[{count}] is x, _{count} is x)") == (True, True, True)
+    assert kernel.isolated("_ + [3]").value == "[1, 2, 3]"
+    assert kernel.isolated("x;").value is None
+
+
+@pytest.mark.parametrize("ending", ["plt.show()", "pass"])
+def test_a_plot_is_exactly_one_image(kernel, ending):
+    result = kernel.isolated(f"import matplotlib.pyplot as plt\nplt.plot([2, 1]); {ending}")
+    assert len(images(result)) == 1
+
+
+def test_the_figure_format_follows_the_cell(kernel):
+    kernel.ok("%config InlineBackend.figure_formats = ['svg']")
+    try:
+        result = kernel.isolated("import matplotlib.pyplot as plt\nplt.plot([2, 1]);")
+        assert [data for data in result.displays if "image/svg+xml" in data]
+    finally:
+        kernel.ok("%config InlineBackend.figure_formats = ['png']")
+
+
+def test_a_display_can_be_updated_and_cleared(kernel):
+    result = kernel.isolated("""
+        from IPython.display import clear_output
+        handle = display("old", display_id=True); handle.update("new"); del handle
+        clear_output(wait=True)
+    """)
+    assert {"text/plain": "'new'"} in result.displays
+    assert result.of("clear_output") == [{"wait": True}]
+
+
+def test_keras_and_tqdm_draw_their_bars(kernel):
+    result = kernel.isolated("""
+        import numpy as np, tensorflow as tf, tqdm
+        for _ in tqdm.trange(3): pass
+        def train():
+            model = tf.keras.Sequential([tf.keras.Input((2,)), tf.keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+            model.fit(np.ones((64, 2)), np.ones(64))
+        train()
+    """)
+    assert "3/3" in result.stderr
+    assert "2/2" in result.stdout and "loss" in result.stdout
+
+
+def test_widgets_are_relayed_and_known_to_the_kernel(kernel):
+    result = kernel.isolated("from tqdm.auto import trange\nfor _ in trange(7): pass")
+    opened = {c["comm_id"]: c["data"]["state"]["_model_name"] for c in result.of("comm_open")}
+    (bar,) = (key for key, name in opened.items() if name == "FloatProgressModel")
+    assert any("application/vnd.jupyter.widget-view+json" in data for data in result.displays)
+    assert bar in kernel.reply_to(kernel.client.comm_info())["comms"]
+    kernel.ok("import ipywidgets")
+    state = kernel.eval(f"ipywidgets.Widget.get_manager_state()['state'][{bar!r}]")
+    assert (state["model_name"], state["state"]["value"]) == ("FloatProgressModel", 7)
+
+
+def test_an_output_widget_captures_by_the_id_of_the_cell(kernel):
+    result = kernel.isolated("import ipywidgets\nwith ipywidgets.Output(): print('inside')")
+    states = [content["data"].get("state") for content in result.of("comm_msg")]
+    assert states == [{"msg_id": result.msg_id}, {"msg_id": ""}]
+    kinds = [m["msg_type"] for m in result.messages if m["msg_type"] in ("comm_msg", "stream")]
+    assert kinds[-3:] == ["comm_msg", "stream", "comm_msg"]
+
+
+@pytest.mark.parametrize(("call", "hidden"), [("input", False), ("getpass.getpass", True)])
+def test_input(kernel, call, hidden):
+    cell = kernel.start(isolated(f"import getpass\nname = {call}('who? ')"), allow_stdin=True)
+    question = kernel.client.get_stdin_msg(timeout=120)["content"]
+    assert question == {"prompt": "who? ", "password": hidden}
+    kernel.client.input("Zoë")
+    kernel.finish(cell)
+    assert kernel.eval("name") == "Zoë"
+
+
+def test_an_interrupt_reaches_a_cell_that_waits_for_input(kernel):
+    cell = kernel.start(isolated("before = 1\ninput()"), allow_stdin=True)
+    kernel.client.get_stdin_msg(timeout=120)
+    kernel.interrupt()
+    assert kernel.finish(cell).reply["ename"] == "KeyboardInterrupt"
+    assert kernel.eval("before") == 1
+
+
+def test_magics_and_shell_commands(kernel):
+    kernel.ok("word = 'there'")
+    result = kernel.isolated("!echo hi {word}\n%time n = len(word)\nlines = !echo one")
+    assert "hi there" in result.stdout and "Wall time" in result.stdout
+    assert kernel.eval("(n, list(lines))") == (5, ["one"])
+    assert "Wall time" in kernel.isolated("%%time\nm = n + 1").stdout
+    assert kernel.eval("m") == 6
+
+
+def test_the_notebooks_own_magic(kernel):
+    kernel.ok("""
+        from IPython.core.magic import register_line_magic
+        @register_line_magic
+        def shout(line): print(line.upper())
+    """)
+    assert kernel.isolated("%shout hey").stdout == "HEY\n"
+
+
+def test_help_goes_to_the_pager(kernel):
+    (payload,) = kernel.isolated("len?").reply["payload"]
+    assert "Return the number of items" in payload["data"]["text/plain"]
+
+
+def test_top_level_await(kernel):
+    assert kernel.isolated("import asyncio\nx = await asyncio.sleep(0, 5)\nx + 1").value == "6"
+    assert kernel.eval("x") == 5
+
+
+def test_capture_around_an_isolated_cell(kernel):
+    assert kernel.ok("%%capture got\n%%tf_isolated\nprint('in')\n7").stdout == ""
+    assert kernel.eval("got.stdout") == "in\n"
+    assert kernel.eval("got.outputs[0].data") == {"text/plain": "7"}
+
+
+def test_the_cell_ends_with_one_quiet_line(kernel):
+    (line,) = kernel.isolated("print(1)").displays
+    pattern = r"CPU · [\d.]+ s · peak \d+ MiB of host memory · released"
+    assert re.fullmatch(pattern, line["text/plain"])
+
+
+def test_tail_bounds_the_cell_and_the_log(kernel, tmp_path):
+    log = tmp_path / "my train.log"
+    result = kernel.isolated("for n in range(50_000): print(n)", f'tail=5 logfile="{log}"')
+    latest = [str(n) for n in range(49_995, 50_000)]
+    assert result.stdout.splitlines() == ["[49,995 earlier lines dropped]", *latest]
+    assert log.read_text().splitlines() == latest
+
+
+def test_a_log_holds_the_output_and_the_error(kernel, tmp_path):
+    log = tmp_path / "train.log"
+    result = kernel.fails(isolated("print('epoch 1')\n1 / 0", f"logfile={log}"))
+    assert result.stdout == "epoch 1\n"
+    assert log.read_text().startswith("epoch 1\n") and "ZeroDivisionError" in log.read_text()
