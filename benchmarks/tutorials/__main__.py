@@ -6,7 +6,8 @@ fewer than 95% match with a new worker for every cell.
 
 The notebooks run as they are, in an empty folder, except that `pip install` lines are dropped.
 To replace downloads, give --setup a Python file that defines `rewrite(source) -> str`. It is
-applied to every cell, and cells can import the file by its name.
+applied to every cell, and cells can import the file by its name. A string `SEED` in it replaces
+the seeding cell, which calls `set_random_seed(1)` and `enable_op_determinism()`.
 """
 
 import argparse

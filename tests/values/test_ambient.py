@@ -108,9 +108,18 @@ def test_warning_filters_and_logging(nb, tmp_path):
 
 
 def test_a_setting_that_cannot_be_applied_is_named(nb):
-    nb.run("import os")
-    trip = nb.isolated("os.mkdir('inner'); os.chdir('inner')", keep=True, park=False)
+    nb.run("import io, os; __import__('sys').stderr = said = io.StringIO()")
+    nb.isolated("os.mkdir('inner'); os.chdir('inner')", keep=True, park=False)
     nb.worker.call("send", (None, True), {})
     nb.run("os.rmdir('inner')")
-    trip.notices += nb.kernel.call("receive", parcel=nb.worker.parcel)
-    assert "'working folder' could not be applied" in trip.notices[0]
+    notices = nb.kernel.call("receive", parcel=nb.worker.parcel)
+    assert "'working folder' could not be applied" in str(notices) + nb.eval("said.getvalue()")
+
+
+def test_a_librarys_warning_is_shown_once(new_notebook, bare_server, numpy_server):
+    nb = new_notebook(bare_server, numpy_server)
+    cell = """
+        __import__("sys").stderr = __import__("sys").stdout
+        __import__("numpy").mean([])
+    """
+    assert [nb.quiet(cell).count("Mean of empty slice") for _ in range(3)] == [1, 0, 0]

@@ -6,6 +6,7 @@ import logging
 import re
 import sys
 import warnings
+from types import ModuleType
 from typing import Any
 
 from tfalloc_magic.values.ambient_parts import Part
@@ -51,6 +52,41 @@ def _build(description: _Filter) -> tuple[Any, ...] | None:
         re.compile(*text) if isinstance(text, tuple) else text for text in (message, module)
     )
     return action, message, category, module, line
+
+
+class _Probe(Warning):
+    pass
+
+
+def _registry_version() -> Any:
+    """A module's record of the warnings shown is void once the filters change. This tells when."""
+    registry: dict[Any, Any] = {}
+    filters: Any = warnings.filters
+    filters.insert(0, ("ignore", None, _Probe, None, 0))  # `simplefilter` would count as a change.
+    try:
+        warnings.warn_explicit("", _Probe, "", 0, registry=registry)
+    finally:
+        filters.remove(("ignore", None, _Probe, None, 0))
+    return registry.get("version")
+
+
+def _read_shown() -> dict[str, Any]:
+    """A library's warning is shown once for each place, and not once more in every worker."""
+    version, shown = _registry_version(), {}
+    for name, module in list(sys.modules.items()):
+        registry = type(module) is ModuleType and module.__dict__.get("__warningregistry__")
+        if registry and registry.get("version") == version and name != "__main__":
+            places = [key for key in registry if isinstance(key, tuple) and len(key) == 3]
+            shown[name] = [(text, c.__module__, c.__name__, line) for text, c, line in places]
+    return {name: places for name, places in shown.items() if places}
+
+
+def _write_shown(name: str, places: list[tuple[str, str, str, int]] | None) -> None:
+    if name in sys.modules:
+        registry: dict[Any, Any] = {"version": _registry_version()}
+        for text, home, category, line in places or ():
+            registry[text, getattr(sys.modules.get(home), category, Warning), line] = True
+        vars(sys.modules[name])["__warningregistry__"] = registry
 
 
 _KERNELS_OWN = ("IPKernelApp", "traitlets", "tornado", "asyncio", "ipykernel", "tfalloc_magic")
@@ -118,5 +154,6 @@ _filters = _Filters()
 
 PARTS = [
     Part("warnings", "warnings", _filters.read, _filters.write),
+    Part("shown warnings", "warnings", _read_shown, _write_shown),
     Part("logging", "logging", _read_logging, _write_logging),
 ]

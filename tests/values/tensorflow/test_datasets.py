@@ -347,3 +347,41 @@ def test_recording_keeps_nothing_alive_and_stays_out_of_errors(tf_nb):
         del references
     """)
     assert result.stdout.split() == ["None", "None", "False"]
+
+
+def test_a_kernel_that_has_tensorflow_and_its_workers_take_turns(new_notebook, tensorflow_server):
+    nb = new_notebook(tensorflow_server, tensorflow_server)
+    make = """
+        import tensorflow as tf
+        base = tf.data.Dataset.range(9).shuffle(9, seed=1)
+        ds, draws = base.batch(9), tf.random.Generator.from_seed(1)
+        it = iter(tf.data.Dataset.range(9))
+        table = tf.lookup.experimental.MutableHashTable(tf.int32, tf.int32, 0)
+        @tf.function
+        def count():
+            table.insert(0, table.lookup(tf.constant(0)) + 1)
+    """
+    step = "count(); print(*ds, next(it), draws.normal([]), table.lookup(tf.constant(0)))\n"
+    nb.run(make)
+    expected = nb.run(step * 4)
+    nb.run(make)
+    assert nb.run(step) + run(nb, step).stdout + nb.run(step) + run(nb, step).stdout == expected
+
+
+@pytest.mark.core
+def test_keras_layers_in_a_pipeline_share_their_state_with_it(tf_nb):
+    assert_same(
+        tf_nb,
+        """
+        words = keras.layers.TextVectorization(output_sequence_length=3)
+        words.adapt(["b a a", "c"])
+        dense = keras.layers.Dense(1)
+        dense.build((None, 3))
+        texts = tf.data.Dataset.from_tensor_slices(["a b", "c d"]).batch(2)
+        ds = texts.map(words).map(lambda x: dense(tf.cast(x, "float32")))
+        ---
+        dense.kernel.assign(tf.ones((3, 1)))
+        ---
+        show(ds); print(words(["a"]))
+        """,
+    )

@@ -94,7 +94,7 @@ def _reduce_dataset(dataset: Any) -> Any:
             epoch = state.read_epoch(dataset)
         elif _may_hold_unique_data(dataset) and recipe.cache is None and recipe.notice is None:
             recipe = vars(dataset)[_RECIPE] = _with_cache(dataset, recipe)
-    except (LookupError, sys.modules["tensorflow"].errors.OpError):
+    except (LookupError, _op_error()):
         recipe = dataclasses.replace(recipe, notice=_ORDER_LOST)
     return deferred.reduction(dataset, _build, (recipe, epoch), attributes)
 
@@ -180,20 +180,26 @@ def _build(dataset: Any, recipe: _Recipe, epoch: state.Epoch | None) -> None:
     if call.maker is not None:
         made = call.maker(*call.args, **call.kwargs)
         call = vars(made).get(f"{CALL}_inner") or vars(made)[CALL]
-    tracing = functions.globals_as_seen(call.seen) if recipe.digest else _pinned(recipe.seeds)
-    with tracing, contextlib.nullcontext() if recipe.digest else functions.tracing_normally():
+    runs_user_code = recipe.digest or not type(dataset).__module__.startswith("tensorflow.")
+    tracing = functions.globals_as_seen(call.seen) if runs_user_code else functions.as_graphs()
+    with tracing, _pinned(recipe.seeds):
         type(dataset).__init__(dataset, *call.args, **call.kwargs)
     if recipe.digest:
         functions.check(dataset, recipe.digest)
     if recipe.notice:
         inexact(recipe.notice)
+    _set_state(dataset, recipe, epoch)
+
+
+@deferred.catches_up(_build)
+def _set_state(dataset: Any, recipe: _Recipe, epoch: state.Epoch | None) -> None:
     vars(dataset)[_RECIPE] = dataclasses.replace(recipe, notice=None)
     try:
         if epoch is not None:
             state.write_epoch(dataset, epoch)
         if recipe.cache is not None:
             state.write_cache(dataset, recipe.cache)
-    except (LookupError, sys.modules["tensorflow"].errors.OpError):
+    except (LookupError, _op_error()):
         inexact(
             "A Dataset's shuffle or cache starts anew, since this TensorFlow cannot read the "
             "state that the other one wrote."
@@ -245,7 +251,7 @@ def _reduce_iterator(iterator: Any) -> Any:
         raise CannotTravel(f"this iterator was made in a tf.function: {advice}")
     try:
         checkpoint = state.save(iterator, ITERATOR_LIMIT)
-    except (state.TooLarge, sys.modules["tensorflow"].errors.OpError):
+    except (state.TooLarge, _op_error()):
         checkpoint = None
         if position is None:
             raise CannotTravel(f"this iterator's position is not known: {advice}") from None
@@ -255,13 +261,13 @@ def _reduce_iterator(iterator: Any) -> Any:
 def _build_iterator(
     iterator: Any, dataset: Any, checkpoint: state.Checkpoint | None, position: int | None
 ) -> None:
-    tf, steps = sys.modules["tensorflow"], state.upstream(dataset)
+    steps = state.upstream(dataset)
     with state.epochs_untouched(dataset):
         type(iterator).__init__(iterator, dataset)
         if checkpoint is not None:
             try:
                 state.load(iterator, checkpoint)
-            except tf.errors.OpError:
+            except _op_error():
                 checkpoint = None
         if checkpoint is None:
             with functions.globals_as_seen([]), contextlib.suppress(StopIteration):
@@ -283,3 +289,20 @@ def _build_iterator(
             "An iterator goes on from where it was, but the seeded random ops in its Dataset's "
             "functions start their sequence again. Use `keep` to continue them."
         )
+
+
+@deferred.catches_up(_build_iterator)
+def _move_iterator(
+    iterator: Any, dataset: Any, checkpoint: state.Checkpoint | None, position: int | None
+) -> None:
+    """Keeps its resource where that is possible, since a traced function may have captured it."""
+    if checkpoint is not None:
+        with state.epochs_untouched(dataset), contextlib.suppress(_op_error()):
+            state.load(iterator, checkpoint)
+            vars(iterator)[POSITION] = position
+            return
+    _build_iterator(iterator, dataset, None, position)
+
+
+def _op_error() -> Any:
+    return sys.modules["tensorflow"].errors.OpError

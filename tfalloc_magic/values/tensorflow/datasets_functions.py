@@ -119,7 +119,7 @@ def globals_as_seen(seen: Seen) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tracing_normally() -> Iterator[None]:
+def as_graphs() -> Iterator[None]:
     """A stand-in has no Python to step through, and no reason to warn that it runs as a graph."""
     tf, debug = sys.modules["tensorflow"], internal("python.data.ops.debug_mode")
     eager, debugging = tf.config.functions_run_eagerly(), debug.DEBUG_MODE

@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 import sys
 import types
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tfalloc_magic.values.notices import inexact
 from tfalloc_magic.values.tensorflow import ambient_seeds
 from tfalloc_magic.values.tensorflow.traces import internal
 
@@ -35,9 +37,21 @@ class Call:
 
 def record() -> None:
     """Starts recording, once TensorFlow is imported. Does not list devices."""
+    for hook in (_record_calls, _record_generators, _keep_seed_generators, _count_steps):
+        _install(hook)
+    _install(ambient_seeds.watch)
+
+
+@functools.cache
+def _install(hook: Callable[[], None]) -> None:
+    try:
+        hook()
+    except (AttributeError, ImportError, KeyError) as error:
+        inexact(f"This TensorFlow has moved a part that Datasets need to travel exactly: {error}")
+
+
+def _record_calls() -> None:
     base = internal("python.data.ops.dataset_ops").DatasetV2
-    if "__new__" in vars(base):
-        return
     eagerly = sys.modules["tensorflow"].executing_eagerly
     initialise = base.__init__
 
@@ -60,10 +74,6 @@ def record() -> None:
             _forget_data(dataset)
 
     base.__new__, base.__init__ = staticmethod(__new__), __init__
-    _record_generators()
-    _keep_seed_generators(eagerly)
-    _count_steps(eagerly)
-    ambient_seeds.watch()
 
 
 _SOURCES = ("_TensorDataset", "_TensorSliceDataset", "_ListDataset")
@@ -156,14 +166,14 @@ def _record_generators() -> None:
     module._from_generator = _from_generator
 
 
-def _keep_seed_generators(eagerly: Any) -> None:
+def _keep_seed_generators() -> None:
     """Hands each shuffle the seed generator that it would make itself, and keeps the handle.
 
     Its epoch can then be read through a shuffle of one element. Through the real one, that takes
     20 seconds for a buffer of a million.
     """
     ops = internal("python.ops.gen_dataset_ops")
-    make = ops.shuffle_dataset_v3
+    eagerly, make = sys.modules["tensorflow"].executing_eagerly, ops.shuffle_dataset_v3
 
     @functools.wraps(make)
     def shuffle_dataset_v3(*args: Any, **kwargs: Any) -> Any:
@@ -179,10 +189,10 @@ def _keep_seed_generators(eagerly: Any) -> None:
     ops.shuffle_dataset_v3 = shuffle_dataset_v3
 
 
-def _count_steps(eagerly: Any) -> None:
+def _count_steps() -> None:
     """TensorFlow cannot save every iterator. For the others, the position is all there is."""
     kind = internal("python.data.ops.iterator_ops").OwnedIterator
-    step = kind._next_internal
+    eagerly, step = sys.modules["tensorflow"].executing_eagerly, kind._next_internal
 
     @functools.wraps(step)
     def _next_internal(iterator: Any) -> Any:

@@ -13,7 +13,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from tfalloc_magic.values.records import finish_later
+
 _PLAN = "_tfalloc_deferred"
+Step = Callable[..., None]
+
+_CATCH_UPS: dict[Step, Step] = {}
 _lock = threading.RLock()
 
 
@@ -44,7 +49,15 @@ def reduction(
 def _fill(value: Any, state: tuple[Any, ...]) -> None:
     build, arguments, attributes = state
     vars(value).update(attributes)
-    defer(value, build, arguments)
+    if real_kind(value) is not type(value):
+        defer(value, build, arguments)
+    elif catch_up := _CATCH_UPS.get(build):
+        finish_later(lambda: catch_up(value, *arguments))
+
+
+def catches_up(build: Callable[..., None]) -> Callable[[Step], Step]:
+    """Names what to do in place of `build` when a value returns to a process where it lives."""
+    return lambda catch_up: _CATCH_UPS.setdefault(build, catch_up)
 
 
 def reduction_as_loaded(value: Any, attributes: dict[str, Any]) -> tuple[Any, ...] | None:

@@ -19,7 +19,8 @@ def reduce(value: Any) -> Any:
     if lookup is None:
         return NotImplemented
     if isinstance(value, _random_ops().Generator):
-        return _generator, (deferred.real_kind(value), *_describe(value)), _added(value)
+        added = deferred.public_attributes(value) or None
+        return _generator, (deferred.real_kind(value), *_describe(value)), added
     if isinstance(value, lookup.KeyValueTensorInitializer):
         return _construct, (
             type(value),
@@ -42,67 +43,72 @@ def reduce(value: Any) -> Any:
         (lookup.DenseHashTable, _dense),
     ):
         if isinstance(value, kind):
-            rebuild, arguments = describe(value)
-            return rebuild, (type(value), kind, *arguments), _added(value)
+            contents = value.export() if describe in (_mutable, _dense) else None
+            state = kind, describe(value), contents, deferred.public_attributes(value)
+            return _empty, (type(value),), state, None, None, _fill
     return NotImplemented
 
 
-def _added(value: Any) -> dict[str, Any] | None:
-    return deferred.public_attributes(value) or None
+def _empty(kind: Any) -> Any:
+    return object.__new__(kind)
 
 
 def _construct(kind: Any, base: Any, *arguments: Any) -> Any:
     """A subclass's own constructor may take anything, so TensorFlow's is called."""
-    value = object.__new__(kind)
+    value = _empty(kind)
     base.__init__(value, *arguments)
     return value
 
 
-def _static(table: Any) -> tuple[Any, tuple[Any, ...]]:
+def _fill(table: Any, state: tuple[Any, tuple[Any, ...], Any, dict[str, Any]]) -> None:
+    """A table that returns to where it lives keeps its resource, which traces have captured."""
+    base, arguments, contents, attributes = state
+    if not vars(table):
+        vocabulary = base.__name__ == "StaticVocabularyTable"
+        (_init_vocabulary if vocabulary else base.__init__)(table, *arguments)
+    vars(table).update(attributes)
+    if contents is not None:
+        sys.modules["tensorflow"].raw_ops.LookupTableImportV2(
+            table_handle=table.resource_handle, keys=contents[0], values=contents[1]
+        )
+
+
+def _static(table: Any) -> tuple[Any, ...]:
     tf = sys.modules["tensorflow"]
     initializer = table._initializer
     if not isinstance(initializer, tf.lookup.KeyValueTensorInitializer) and table.size():
         # The file or dataset that filled it may have changed since.
         initializer = tf.lookup.KeyValueTensorInitializer(*table.export())
-    return _construct, (initializer, table._default_value, table._name, table._is_anonymous)
+    return initializer, table._default_value, table._name, table._is_anonymous
 
 
-def _vocabulary(table: Any) -> tuple[Any, tuple[Any, ...]]:
-    return _build_vocabulary, (table._table, table._num_oov_buckets, table.key_dtype, table.name)
+def _vocabulary(table: Any) -> tuple[Any, ...]:
+    return table._table, table._num_oov_buckets, table.key_dtype, table.name
 
 
-def _build_vocabulary(kind: Any, base: Any, inner: Any, buckets: int, key: Any, name: str) -> Any:
+def _init_vocabulary(table: Any, inner: Any, buckets: int, key_dtype: Any, name: str) -> None:
     """Keeps the inner table itself, which traced functions refer to."""
-    table = _construct(kind, base, None, buckets, None, name)
-    table._table, table._key_dtype = inner, key
+    sys.modules["tensorflow"].lookup.StaticVocabularyTable.__init__(
+        table, None, buckets, None, name
+    )
+    table._table, table._key_dtype = inner, key_dtype
     if inner is not None:
         table._initializer = table._track_trackable(inner._initializer, "_initializer")
-    return table
 
 
-def _buckets(table: Any) -> tuple[Any, tuple[Any, ...]]:
-    arguments = table._table, table._num_oov_buckets, table._hasher_spec, table.name
-    return _construct, (*arguments, table.key_dtype)
+def _buckets(table: Any) -> tuple[Any, ...]:
+    return table._table, table._num_oov_buckets, table._hasher_spec, table.name, table.key_dtype
 
 
-def _mutable(table: Any) -> tuple[Any, tuple[Any, ...]]:
+def _mutable(table: Any) -> tuple[Any, ...]:
     arguments = table.key_dtype, table.value_dtype, table._default_value, table._name
-    return _build_filled, (table.export(), *arguments, table._checkpoint, table._is_anonymous)
+    return *arguments, table._checkpoint, table._is_anonymous
 
 
-def _dense(table: Any) -> tuple[Any, tuple[Any, ...]]:
+def _dense(table: Any) -> tuple[Any, ...]:
     arguments = table.key_dtype, table.value_dtype, table._default_value, table._empty_key
     rest = table._deleted_key, table._initial_num_buckets, table._name, table._checkpoint
-    return _build_filled, (table.export(), *arguments, *rest, table._is_anonymous)
-
-
-def _build_filled(kind: Any, base: Any, contents: tuple[Any, Any], *arguments: Any) -> Any:
-    table = _construct(kind, base, *arguments)
-    keys, values = contents
-    sys.modules["tensorflow"].raw_ops.LookupTableImportV2(
-        table_handle=table.resource_handle, keys=keys, values=values
-    )
-    return table
+    return *arguments, *rest, table._is_anonymous
 
 
 def _random_ops() -> Any:
