@@ -14,13 +14,14 @@ _INCIDENTAL = [
         # TensorFlow's native log, which every new process starts again.
         (r"^(?:[IWE]\d{4} [\d:.]+ +\d+ |\d{4}-\d\d-\d\d [\d:.]+: [IWE] ).*\n?", ""),
         (r"^WARNING: All log messages before absl::InitializeLog.*\n?", ""),
+        # A difference of two clock readings, printed with no unit.
+        (r"(?i)\b((?:time|took|elapsed|execution)\b[^\n\d]{0,30})\d+\.\d{10,}", r"\1TIME"),
         (r"0x[0-9a-f]{6,}", "ADDRESS"),
         (r"/tmp/[\w./-]*|\btmp\w{8}\b", "TEMPORARY"),
         (r"\bIn ?\[\d+\]", "In[]"),
         (r"(__inference_\w*?|__forward_\w*?)_\d+\b", r"\1_ADDRESS"),
         (r"\b\d{8}-\d{6}\b|\b\d\d?:\d\d(:\d\d(\.\d+)?)?\b", "TIME"),
         (rf" *\b\d+(?:\.\d+)?(?:e-\d+)? ?{_UNIT}(?:/\w+)?", " TIME"),
-        (r"(?i)\b((?:time|took|elapsed|execution)\b[^\n\d]{0,30})\d+\.\d+", r"\1TIME"),
     )
 ]
 
