@@ -33,6 +33,7 @@ def _ours(lines: int, folder: Path) -> tuple[float, float]:
     subprocess.run(
         [sys.executable, *run, "--", "-c", WRITER, str(lines), peak],
         stdout=subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
         check=True,
     )
     rate = lines / (time.perf_counter() - began)

@@ -67,7 +67,12 @@ def test_the_cards_and_the_largest_share(new_machine):
 def test_with_no_driver_it_says_why(new_machine):
     machine = new_machine()
     Driver(machine).mismatch()
-    source = "from tfalloc_magic import *\ncurrent()\nallocate(percentage=0.5)\ntell(len(get_gpu_objects()))"
+    source = """
+        from tfalloc_magic import allocate, current, get_gpu_objects
+        current()
+        allocate(percentage=0.5)
+        tell(len(get_gpu_objects()))
+    """
     output = run(source, machine.env)
     assert output.told == [0] and "mismatched" in output.stdout
     assert "Running on the CPU" in output.notices[0]

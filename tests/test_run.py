@@ -18,7 +18,10 @@ CAP = "from tfalloc_magic.allocation.guard import guard; print(guard.plan.share 
 
 
 def reservations(machine):
-    source = "from tfalloc_magic.gpus import board\ntell([(r.pid, r.size >> 20) for r in board.read()[1]])"
+    source = """
+        from tfalloc_magic.gpus import board
+        tell([(r.pid, r.size >> 20) for r in board.read()[1]])
+    """
     return run(source, machine.env).told[0]
 
 
@@ -53,13 +56,21 @@ def test_the_ways_to_name_python_code(new_machine, tmp_path, words):
     assert command("run", "mem=2GB", *words, env=new_machine().env, cwd=tmp_path).stdout == "2048\n"
 
 
+@MODES
+def test_allocate_inside_a_script_adds_to_the_settings(new_machine, mode):
+    source = f"from tfalloc_magic import allocate\nallocate(0)\n{CAP}"
+    env = new_machine(TFALLOC_DEFAULTS="gpu=1").env
+    assert command("run", "frac=0.75", mode, "--", "-c", source, env=env).stdout == "18432\n"
+
+
 def test_another_environment_needs_nothing_installed(new_machine, tmp_path):
     venv.create(tmp_path / "env")
     (site,) = (tmp_path / "env").glob("lib/*/site-packages")
     (tmp_path / "site/tensorflow").mkdir(parents=True)
     (tmp_path / "site/tensorflow/__init__.py").touch()
     (tmp_path / "site/sitecustomize.py").write_text("print('customized')")
-    source = f"import sys, importlib.util as u; print(sys.prefix, u.find_spec('tensorflow').origin)\n{CAP}"
+    found = "importlib.util.find_spec('tensorflow').origin"
+    source = f"import sys, importlib.util; print(sys.prefix, {found})\n{CAP}"
     words = ["python=env", "path=site", "mem=2GB", "threads=2", "--", "-c", source]
     output = command("run", *words, env=new_machine().env, cwd=tmp_path)
     assert output.stdout.split() == [

@@ -22,7 +22,7 @@ def prepare() -> None:
     orders = json.loads(os.environ.pop(ORDERS))
     plan = Plan.from_json(orders["plan"])
     board.inherit(orders["postings"])
-    enforce(plan, parse(orders["settings"]))
+    enforce(plan, parse(orders["settings"]), lasting=True)
     if orders["logged"] and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or a kill would lose the last lines.
     report = sys.excepthook

@@ -32,6 +32,8 @@ def test_before_the_import_nothing_is_loaded_and_the_import_takes_no_memory(new_
         tf.test.gpu_device_name()
         take(2)
         tf.get_logger().warning("noise")
+        with tf.device("CPU:0"):
+            tf.matmul(tf.ones((300, 300)), tf.ones((300, 300)))
         tell(footprint())
     """
     output = run(source, new_machine("6144,24576", MKL_VERBOSE="1", ONEDNN_VERBOSE="1").env)
@@ -222,6 +224,25 @@ def test_after_its_hold_has_lapsed_auto_chooses_again(forker, new_machine):
     source = LAPSE.format(line="gpu=auto mem=8GB") + "        take(2); tell(list(footprint()))"
     output = forker.run(source, new_machine(_TFALLOC_HOLD="0.2").env)
     assert output.told == [["0"]] and "Now GPU 0" in output.notices[0]
+
+
+def test_a_forked_process_uses_its_parents_hold(forker, new_machine):
+    source = """
+        tfalloc("gpu=0 frac=0.75 growth=off")
+        if not os.fork():
+            take(2)
+            tell(footprint())
+            os._exit(0)
+        os.wait()
+    """
+    assert forker.run(source, new_machine().env).told == [{"0": 500 + 12288 - 768}]
+
+
+def test_it_says_so_when_tensorflow_cannot_see_the_card(forker, new_machine):
+    machine = new_machine()
+    Driver(machine).fail("cuInit", 100)
+    output = forker.run("tfalloc('gpu=0 frac=0.5')\ntf.constant(1)", machine.env)
+    assert "sees no GPU, so it runs on the CPU" in output.notices[0]
 
 
 def test_defaults_are_armed_without_looking_at_a_card(forker, new_machine):

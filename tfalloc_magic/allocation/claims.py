@@ -88,10 +88,16 @@ def claim_for_worker(
 
 
 def claim_for_self(
-    settings: Settings, *, on_wait: Callable[[str], None], hold: bool, within: str | None = None
+    settings: Settings,
+    *,
+    on_wait: Callable[[str], None],
+    hold: bool,
+    within: str | None = None,
+    lender: int = 0,
 ) -> Claim:
-    """`hold` is for a kernel that is not about to use the card. `within` narrows the given mask."""
-    return _Request(settings, 0, hold, within).wait(on_wait, lambda: False)
+    """`hold` is for a kernel that is not about to use the card. `within` narrows the given mask.
+    `lender` is the process that this one was forked from, if that made the hold."""
+    return _Request(settings, lender, hold, within).wait(on_wait, lambda: False)
 
 
 def survey(*, owners: bool = False, ticket: int | None = None) -> Machine:
@@ -105,7 +111,10 @@ def survey(*, owners: bool = False, ticket: int | None = None) -> Machine:
     reservations = [r for r in latest if r.state != "waiting" or abs(now - r.mark) < _SILENCE]
     snapshot = sampler.snapshot() if owners else sampler.cards()
     pids = {process.pid for card in snapshot.cards for process in card.processes}
-    asker = Asker(os.getpid(), ticket, strangers=frozenset(p for p in pids if not _exists(p)))
+    # Some sandboxes list every process as pid 1.
+    ours = {os.getpid(), *(r.pid for r in reservations)}
+    strangers = frozenset(p for p in pids - ours if p == 1 or not _exists(p))
+    asker = Asker(os.getpid(), ticket, strangers=strangers)
     return Machine(snapshot, given_mask(), reservations, asker)
 
 
@@ -174,7 +183,7 @@ class _Request:
             machine,
             mask=self._within or machine.mask,
             reservations=[r for r in machine.reservations if r.ticket != self._ticket],
-            asker=replace(machine.asker, ignores_workers=self._hold),
+            asker=replace(machine.asker, ignores_workers=self._hold, lender=self._owner),
         )
         if self._settings.unified:
             can_page = "microsoft" not in platform.release().lower()

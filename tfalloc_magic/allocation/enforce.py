@@ -5,15 +5,19 @@ from __future__ import annotations
 import sys
 
 from ..settings import Settings
-from . import environment, limits
+from . import environment, limits, process
 from .guard import guard, install
 from .import_hook import around_import
 from .plan import Plan
-from .quiet import set_python_log
+from .quiet import set_loggers
 
 
-def enforce(plan: Plan, settings: Settings) -> None:
-    """TensorFlow's context must not have started. Devices may be listed, under the plan's mask."""
+def enforce(plan: Plan, settings: Settings, *, lasting: bool = False) -> None:
+    """TensorFlow's context must not have started. Devices may be listed, under the plan's mask.
+
+    `lasting` is for a script, as opposed to a worker that ends with its cell.
+    """
+    process.inherit(settings, lasting=lasting)
     environment.set_mask(plan.mask, pinned=True)
     guard.plan, guard.threads = plan, settings.threads
     guard.loglevel = environment.log_level(settings)
@@ -24,6 +28,6 @@ def enforce(plan: Plan, settings: Settings) -> None:
         limits.limit_loaded_pools(settings.threads)
     if "tensorflow" in sys.modules:
         install()
-        set_python_log(guard.loglevel)
+        set_loggers(guard.loglevel)
     else:
         around_import()

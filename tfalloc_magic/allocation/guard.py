@@ -30,8 +30,7 @@ def say(text: str) -> None:
 
 def _context() -> Any:
     """The eager context, if there is one. ``context()`` would make it."""
-    module = sys.modules.get(_CONTEXT)
-    return module.context_safe() if hasattr(module, "context_safe") else None  # type: ignore[union-attr]
+    return getattr(sys.modules.get(_CONTEXT), "context_safe", lambda: None)()
 
 
 def has_listed() -> bool:
@@ -79,8 +78,8 @@ class Guard:
             options.copy_devices(self.made, config)
         elif self.plan.mask is not None:
             listed = len(_context().list_physical_devices("GPU"))
-            positions = range(len(self.plan.grants)) if self.positions is None else self.positions
-            notices += options.rewrite(config, self.plan, [p for p in positions if p < listed])
+            positions = [position for position in self._positions(self.plan) if position < listed]
+            notices += options.rewrite(config, self.plan, positions)
         return notices
 
     def start(self, source: Callable[[], Any]) -> Any:
@@ -98,11 +97,7 @@ class Guard:
             if self.plan is None:
                 return config
             self._check_mask_unread()
-            if len(listed) < len(self.plan.grants) and self.plan.mask and self.positions is None:
-                self.say_once(
-                    f"TensorFlow sees {len(listed) or 'no'} GPU, though the settings give it "
-                    f"{len(self.plan.grants)}. %tfalloc doctor or tfalloc doctor can find out why."
-                )
+            self.say_once(self.blindness())
             if listed and _uses_gpu(config):
                 self.say_once(options.allocator_warning(self.plan, config))
                 environment.set_variables({environment.GROWTH: str(self.plan.growth).lower()})
@@ -110,6 +105,19 @@ class Guard:
                 self.made.CopyFrom(config)
                 self.made.device_count["GPU"] = config.device_count.get("GPU", len(listed))
             return config
+
+    def blindness(self) -> str | None:
+        """A warning if TensorFlow has listed fewer cards than the plan gives it."""
+        if not has_listed() or self.plan is None or not self.plan.mask:
+            return None
+        listed = len(_context().list_physical_devices("GPU"))
+        if all(position < listed for position in self._positions(self.plan)):
+            return None
+        sees = f"only {listed} of the cards" if listed else "no GPU, so it runs on the CPU"
+        return f"TensorFlow sees {sees}. %tfalloc doctor or tfalloc doctor can find out why."
+
+    def _positions(self, plan: Plan) -> Sequence[int]:
+        return range(len(plan.grants)) if self.positions is None else self.positions
 
     def _check_late(self, config: Any) -> None:
         if self.plan and self.plan.share and config.gpu_options.per_process_gpu_memory_fraction:
@@ -128,7 +136,9 @@ class Guard:
             else:
                 self._refuse_mask(plan)
                 os.environ[environment.MASK] = plan.mask or ""
-        with filtered_native_log(self.loglevel, on_cpu=bool(plan and not plan.on_gpu)):
+        if plan is None or plan.on_gpu:
+            return original()
+        with filtered_native_log(self.loglevel, on_cpu=True):
             return original()
 
     def _check_mask_unread(self) -> None:
@@ -202,8 +212,7 @@ def _guard_context(context: Any) -> None:
             return
         starting.config = guard.start(lambda: plain_config(self))
         try:
-            with filtered_native_log(guard.loglevel):
-                plain_start(self)
+            plain_start(self)
         finally:
             starting.config = None
 
@@ -238,15 +247,13 @@ def _with_config(parameter: str, original: Any, *args: Any, **kwargs: Any) -> An
     config = _starting_config(own)
     if guard.plan:
         call.arguments[parameter] = config
-    with filtered_native_log(guard.loglevel):
-        return original(*call.args, **call.kwargs)
+    return original(*call.args, **call.kwargs)
 
 
 def _list_local_devices(original: Any, serialized: bytes | None) -> Any:
     proto = import_module("tensorflow.core.protobuf.config_pb2").ConfigProto
     config = _starting_config(None if serialized is None else proto.FromString(serialized))
-    with filtered_native_log(guard.loglevel):
-        return original(config.SerializeToString() if guard.plan else serialized)
+    return original(config.SerializeToString() if guard.plan else serialized)
 
 
 def _guard_boilerplate(context: Any) -> None:

@@ -34,11 +34,16 @@ class Hold:
         self._listed: list[str] | None = None
         self._given: str | None = None
         self._lock = threading.RLock()
+        self._maker = 0
+
+    def _lender(self) -> int:
+        """A script may allocate, and then train in a forked process."""
+        return 0 if self._maker == os.getpid() else self._maker
 
     def take(self, settings: Settings, on_wait: Callable[[str], None]) -> Plan:
         """Replaces the hold, or raises and leaves it as it was."""
         claim, positions = self._within_listed(settings, on_wait)
-        self.settings = settings
+        self.settings, self._maker = settings, self._maker or os.getpid()
         self._keep(claim, positions, float(os.environ.get("_TFALLOC_HOLD", 60)))
         return claim.plan
 
@@ -71,11 +76,15 @@ class Hold:
     ) -> tuple[Claim, list[int] | None]:
         listed = self._note_listed()
         if listed is None:
-            return claims.claim_for_self(settings, on_wait=on_wait, hold=True), None
+            return claims.claim_for_self(
+                settings, on_wait=on_wait, hold=True, lender=self._lender()
+            ), None
         # Numbers still count among the cards that were given; auto and all keep to those listed.
         named = settings.gpu is not None and settings.gpu.kind == "named"
         mask = None if named or not listed else ",".join(listed)
-        claim = claims.claim_for_self(settings, on_wait=on_wait, hold=True, within=mask)
+        claim = claims.claim_for_self(
+            settings, on_wait=on_wait, hold=True, within=mask, lender=self._lender()
+        )
         return claim, [listed.index(g.uuid) for g in claim.plan.grants if g.uuid in listed]
 
     def can_reach(self, settings: Settings) -> bool:
@@ -136,7 +145,7 @@ class Hold:
             return
         try:
             claim = claims.claim_for_self(
-                claims.pinned(self.settings, plan), on_wait=say, hold=False
+                claims.pinned(self.settings, plan), on_wait=say, hold=False, lender=self._lender()
             )
         except ShareError as error:
             raise ShareError(f"TensorFlow cannot start with these settings. {error}") from None

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from .guard import guard, install
-from .quiet import filtered_native_log, set_python_log
+from .quiet import filtered_native_log, set_loggers
 
 
 class _Loader:
@@ -26,7 +26,7 @@ class _Loader:
         with filtered_native_log(guard.loglevel):
             self._inner.exec_module(module)
         install()
-        set_python_log(guard.loglevel)
+        set_loggers(guard.loglevel)
 
 
 class _Finder:

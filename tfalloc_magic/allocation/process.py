@@ -20,7 +20,7 @@ from .hold import Hold
 from .import_hook import around_import
 from .options import allocator_warning
 from .planner import check
-from .quiet import set_python_log
+from .quiet import set_loggers
 
 SHARE = ("gpu", "frac", "mem", "headroom", "growth", "unified")
 OWN = (*SHARE, "wait", "threads", "nproc", "loglevel", "path")
@@ -33,6 +33,9 @@ class _State:
         self.asked = Settings()
         self.applied = Settings()
         """What this process really runs with. It lags behind once TensorFlow has fixed things."""
+        self.inherited: Settings | None = None
+        self.lasting = True
+        """False in a worker, whose own settings end with it."""
         self.hold = Hold()
         self.undo: dict[str, Callable[[], None]] = {}
         self.notes_given: set[str] = set()
@@ -42,7 +45,27 @@ _state = _State()
 
 
 def in_force() -> Settings:
-    return _state.asked.over(defaults())
+    return _state.asked.over(_base())
+
+
+def _base() -> Settings:
+    if _state.inherited is None:
+        return defaults()
+    # The mask has made the choice of cards, and has changed what their numbers mean.
+    return replace(_state.inherited.over(defaults()), gpu=None)
+
+
+def inherit(settings: Settings, *, lasting: bool) -> None:
+    """Notes what a worker or script was started with, so that `configure` adds to it."""
+    _state.inherited, _state.lasting = settings.pick(OWN), lasting
+    _state.applied = replace(_state.inherited, gpu=None)
+
+
+def is_news(note: str) -> bool:
+    """Whether the user has yet to be told this. From now on they have been."""
+    told = note in _state.notes_given
+    _state.notes_given.add(note)
+    return not told
 
 
 def configure(settings: Settings, *, on_wait: Callable[[str], None], strict: bool = False) -> str:
@@ -51,18 +74,16 @@ def configure(settings: Settings, *, on_wait: Callable[[str], None], strict: boo
     With `strict`, it is an error if anything but the log level can no longer take effect here.
     """
     asked = _located(settings).over(_state.asked)
-    wanted = asked.over(defaults())
+    wanted = asked.over(_base())
     check(wanted)
     if wanted.nproc:
         limits.nproc_target(wanted.nproc)
     if wanted.on == "slurm":
         _state.asked = asked
         if not has_started():
-            _state.hold.defer(wanted.pick(OWN))
-        _apply_to_host(wanted, [])
+            _state.hold.defer(None)  # The cards and the share are the node's.
         return f"Isolated cells run on Slurm, with {wanted.words()}."
-    if wanted.path:
-        wanted = replace(wanted, path=environment.find_site(wanted.path))
+    wanted = _with_site(wanted)
 
     given = settings.given()
     concerns_card = not given or any(name in SHARE for name in given) or settings.on == "local"
@@ -89,6 +110,8 @@ def configure(settings: Settings, *, on_wait: Callable[[str], None], strict: boo
         lines.append(f"{_fixed(refused)} {_workers_only(wanted.pick(refused))}")
     elif not lines:
         lines.append(IN_FORCE + wanted.words())
+    if not _state.lasting:
+        lines.append("This holds only in the present worker. For later ones, use %tfalloc.")
     return "\n".join(filter(None, [*lines, limits.nproc_warning()]))
 
 
@@ -96,11 +119,12 @@ def _located(settings: Settings) -> Settings:
     """Paths mean what they meant when typed, wherever the notebook goes later."""
     if settings.on == "slurm" or (settings.on is None and in_force().on == "slurm"):
         return settings  # They may exist only on the node.
-    return replace(
-        settings,
-        path=settings.path and environment.find_site(settings.path),
-        python=settings.python and environment.find_python(settings.python),
-    )
+    python = settings.python and environment.find_python(settings.python)
+    return replace(_with_site(settings), python=python)
+
+
+def _with_site(settings: Settings) -> Settings:
+    return replace(settings, path=settings.path and environment.find_site(settings.path))
 
 
 def _too_late(wanted: Settings, concerns_card: bool) -> list[str]:
@@ -133,9 +157,8 @@ def _too_late(wanted: Settings, concerns_card: bool) -> list[str]:
 
 def _take_cards(wanted: Settings, on_wait: Callable[[str], None]) -> list[str]:
     plan = _state.hold.take(wanted.pick(OWN), on_wait)
-    is_news = plan.on_gpu or plan.note not in _state.notes_given
-    _state.notes_given.add(plan.note)
-    lines = [plan.describe(note=is_news), allocator_warning(plan) or ""]
+    lines = [plan.describe(note=plan.on_gpu or is_news(plan.note))]
+    lines += filter(None, [allocator_warning(plan), guard.blindness()])
     if plan.share and cuda.has_context():
         lines.append(
             "This process is already on a card. What it holds there comes on top of the share, and "
@@ -163,7 +186,7 @@ def _apply_to_host(wanted: Settings, late: list[str]) -> None:
     guard.loglevel = environment.log_level(wanted)
     if "tensorflow" in sys.modules:
         install()
-        set_python_log(guard.loglevel)
+        set_loggers(guard.loglevel)
         variables = environment.import_environment(applied)
         del variables[environment.LOG_LEVEL]
         environment.restore_import_environment(keep_level=True)
@@ -205,7 +228,7 @@ def _workers_only(settings: Settings) -> str:
 
 def reset() -> str:
     """Back to the defaults, as far as TensorFlow allows."""
-    wanted = defaults()
+    wanted = _base()
     late = _too_late(wanted, False)
     _state.asked = Settings()
     if not has_started():
@@ -238,7 +261,7 @@ def adopt_defaults() -> None:
         if not wanted.given():
             return
         check(wanted)
-        wanted = replace(wanted, path=wanted.path and environment.find_site(wanted.path))
+        wanted = _with_site(wanted)
         late = _too_late(wanted, False)
         if not has_started() and guard.plan is None:
             _state.hold.defer(wanted)

@@ -22,6 +22,8 @@ class Asker:
     """Those who wait with an earlier ticket go first; ``None`` yields to all of them."""
     ignores_workers: bool = False
     """For a kernel's hold. Its workers use the share in its stead, so they are no obstacle."""
+    lender: int = 0
+    """For a forked process, the parent whose share it uses."""
     strangers: frozenset[int] = frozenset()
     """Pids that the driver lists but that do not exist here, as inside a container."""
 
@@ -41,7 +43,12 @@ def room_on(card: Card, reservations: Sequence[Reservation], asker: Asker) -> Ro
         return None
     here = [r for r in reservations if r.uuid == card.uuid and r.size <= card.total]
     # A process's own reservation is being replaced, or lent to the worker that it asks for.
-    granted = [r for r in here if r.state != "waiting" and (r.pid != asker.pid or r.owner)]
+    granted = [
+        r
+        for r in here
+        if r.state != "waiting"
+        and not (r.pid == asker.pid != r.owner or (r.pid == asker.lender and not r.owner))
+    ]
     used = {p.pid: p.memory or 0 for p in card.processes if p.pid not in asker.strangers}
     # The card's figure and the processes' are read one after the other: trust the larger.
     in_all = max(card.total - card.free, sum(p.memory or 0 for p in card.processes))
@@ -96,7 +103,9 @@ def _unused(granted: Sequence[Reservation], used: dict[int, int]) -> Counter[int
         # Until a worker exists, its reservation has the kernel's pid.
         unused[r.pid] += r.size if r.pid == r.owner else max(0, r.size - used.get(r.pid, 0))
     for pid, size in own.items():
-        unused[pid] += max(0, size - used.get(pid, 0) - lent[pid])
+        rest = max(0, size - used.get(pid, 0) - lent[pid])
+        # A worker that has called allocate() has two reservations for the same memory.
+        unused[pid] = unused[pid] + rest if lent[pid] else max(unused[pid], rest)
     return unused
 
 
