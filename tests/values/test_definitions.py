@@ -135,7 +135,8 @@ def test_every_kind_of_class_works_on_the_other_side(nb, defined_in_kernel):
 def test_source_travels_with_the_code(nb):
     nb.quiet("def fail():\n    raise ValueError('mine')  # A comment.")
     for cell in (nb.run, nb.isolated):
-        assert "A comment" in str(pytest.raises(Failed, cell, "fail()").value)
+        with pytest.raises(Failed, match="A comment"):
+            cell("fail()")
 
 
 def test_code_from_another_python_is_compiled_from_its_source(tmp_path):

@@ -129,7 +129,7 @@ def test_a_value_that_cannot_come_back_costs_no_other(nb):
     ]
     assert nb.eval("(d['x'], y)") == (1, 2)
     for cell in (nb.run, nb.isolated):
-        with pytest.raises(Failed, match="generator stayed in another process.*keep"):
+        with pytest.raises(Failed, match=r"generator stayed in another process.*keep"):
             cell("next(g)")
 
 
@@ -137,7 +137,7 @@ def test_a_value_that_cannot_go_in_is_never_overwritten(nb):
     nb.run("g = (i for i in range(3)); d = {'g': g}")
     trip = nb.isolated("d['x'] = 1; h = g")
     assert trip.notices == [
-        "g (generator) could not go to the worker: a running generator or coroutine cannot be saved."
+        "g (generator) could not go to the worker: a running generator cannot be saved."
     ]
     assert nb.eval("(next(g), d['g'] is g, h is g, d['x'])") == (0, True, True, 1)
 

@@ -31,6 +31,8 @@ def _children(obj: Any) -> list[Any]:
         return []
     if package in ("IPython", "ipykernel", "ipywidgets", "tfalloc_magic"):
         return []
+    if cls is dict:  # The collector skips one whose values are stored in its instance.
+        return [*obj, *obj.values()]
     attributes = instances.attributes_of(obj)
     children = gc.get_referents(obj)
     return children if attributes is None else [attributes, *children]

@@ -17,7 +17,7 @@ from .records import ARRAY, FROZEN, SCATTERED, TENSOR, VIEW, Reduction
 Array = np.ndarray[Any, Any]
 
 
-class TensorArray(np.ndarray):  # type: ignore[type-arg]
+class TensorArray(np.ndarray):
     """A tensor in a process without TensorFlow. The next worker sees a tensor again."""
 
     def numpy(self) -> Any:
@@ -69,7 +69,8 @@ def reduce(array: Array) -> Reduction:
         return Reduction(_make_empty, (cls, plain.dtype, plain.shape), _fill_objects, state)
     dense = plain if _is_dense(plain) else np.ascontiguousarray(plain)
     order = "C" if dense.flags.c_contiguous else "F"
-    args = cls, PickleBuffer(_bytes_of(dense)), plain.dtype, plain.shape, order  # type: ignore[arg-type]
+    dtype = plain.dtype.char if plain.dtype.isbuiltin == 1 else plain.dtype  # Quicker to pickle.
+    args = cls, PickleBuffer(_bytes_of(dense)), dtype, plain.shape, order
     flags = ARRAY | (0 if dense is plain else SCATTERED)
     return Reduction(_make, args, _fill, (attributes, plain.flags.writeable), flags)
 
@@ -219,4 +220,4 @@ def _anchors_in(group: list[tuple[bool, Array]]) -> dict[int, Array]:
 
 
 def _overlap(first: Array, second: Array) -> bool:
-    return bool(np.may_share_memory(first, second, max_work=10_000))  # type: ignore[call-overload]
+    return bool(np.may_share_memory(first, second, max_work=10_000))

@@ -7,6 +7,7 @@ import datetime
 import decimal
 import functools
 import gc
+import inspect
 import io
 import pathlib
 import pickle
@@ -31,20 +32,27 @@ from .records import (
     Leftover,
     Record,
     Reduction,
+    Stays,
+    per_class,
 )
 from .standins import STAND_INS, Placeholder, canonical, make_placeholder
 from .tensorflow import kinds
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_NUMBERS = {np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
+ATOMS = frozenset({
+    type(None), bool, int, float, complex, str, bytes, decimal.Decimal, datetime.date,
+    datetime.datetime, datetime.timedelta, np.bool_, np.str_, np.bytes_, *_NUMBERS,
+})  # fmt: skip
 _CONTAINERS = frozenset({list, dict, set})
 _NESTING = _CONTAINERS | {tuple, frozenset}
 _DATA = ATOMS | _NESTING
 # Immutable, so that a copy is as good as the original.
 _VALUES = ATOMS | {
-    tuple, frozenset, range, slice, type(...), type(NotImplemented), decimal.Decimal,
-    datetime.date, datetime.time, datetime.datetime, datetime.timedelta, pathlib.PosixPath,
+    tuple, frozenset, range, slice, type(...), type(NotImplemented), datetime.time,
+    pathlib.PosixPath, *(type(np.dtype(number)) for number in {*_NUMBERS, np.bool_}),
 }  # fmt: skip
 _DEFINITIONS = (type, types.FunctionType)
+_BY_NAME = (*_DEFINITIONS, types.BuiltinFunctionType)
 _CACHED = type(functools.lru_cache(len))
 _ALWAYS_LINKED = (
     *_DEFINITIONS, *STAND_INS, types.ModuleType, types.CodeType, types.CellType,
@@ -83,6 +91,11 @@ def _sole_owned(parents: list[Any]) -> tuple[list[Any], bool]:
     return owned, all_data
 
 
+@per_class
+def _label(cls: type) -> Label:
+    return Label(cls.__name__)
+
+
 def _identity(value: Any) -> Any:
     return value
 
@@ -91,7 +104,9 @@ def _running_shell() -> Any:
     return modules.find("IPython", "get_ipython")()
 
 
-_EMPTY = {cls: pickle.dumps((cls, ()), 5) for cls in _CONTAINERS}
+# The functions and classes met so far that every process can import.
+_always_inline: dict[int, Any] = {}
+_EMPTY: dict[type, bytes] = {cls: pickle.dumps((cls, ()), 5) for cls in _CONTAINERS}
 
 
 class Encoder:
@@ -114,8 +129,11 @@ class Encoder:
                 return quick, []
             with notices.collecting() as notes:
                 return self._encode(obj, anchor), notes
-        except Leftover as leftover:
-            return self.failure(obj, str(leftover), leftover.attributes), []
+        except Stays as stays:
+            why = str(stays)
+            return self.failure(obj, why, stays.attributes), [] if type(stays) is Leftover else [
+                why
+            ]
         except MemoryError:
             why = "there was not enough memory to copy it"
         except CannotTravel as error:
@@ -136,7 +154,7 @@ class Encoder:
         if len(obj) >= BULK:
             if not _sole_owned([obj])[1]:
                 return None
-        elif not ATOMS.issuperset(map(type, gc.get_referents(obj))):
+        elif not ATOMS.issuperset(map(type, [*obj, *obj.values()] if type(obj) is dict else obj)):
             return None
         body = pickle.dumps((instances.FILLS[type(obj)], obj), 5)
         return Record(Content(CONTAINER, _EMPTY[type(obj)], body), [], [])
@@ -156,7 +174,7 @@ class Encoder:
         counts = len(writer.links), len(writer.buffers)
         body = writer.dumps((plan.fill, plan.state)) if plan.fill else b""
         exposed = plan.exposed and {key: writer.link(v) for key, v in plan.exposed.items()}
-        label = plan.label or Label(cls.__name__)
+        label = plan.label or _label(cls)
         content = Content(plan.flags, head, body, *counts, label, plan.reads, plan.words, exposed)
         return Record(content, writer.links, writer.buffers)
 
@@ -230,6 +248,8 @@ class Encoder:
 def _without_caches(state: Any) -> Any:
     """pandas pickles them, so merely reading a frame would look like a change to it."""
     if type(state) is tuple:
+        if state and type(state[-1]) is dict and state[-1].keys() == {"_cache"}:
+            state = state[:-1]
         return tuple(map(_without_caches, state))
     if type(state) is dict and "_cache" in state:
         return {key: value for key, value in state.items() if key != "_cache"}
@@ -259,8 +279,8 @@ class _Writer:
     def inline_unshared(self, obj: Any) -> None:
         """Nothing else refers to these containers, so nothing can tell them from copies."""
         attributes = instances.attributes_of(obj)
-        parents = [obj] if isinstance(obj, list | dict | set | tuple) else []
-        owned = _sole_owned([attributes, *parents] if type(attributes) is dict else parents)[0]
+        # Depending on the version of Python, the object or its dict holds the attributes.
+        owned = _sole_owned([obj, attributes] if type(attributes) is dict else [obj])[0]
         self._allow(child for child in owned if type(child) in _CONTAINERS)
 
     def inline_temporaries(self, plan: Reduction) -> None:
@@ -294,7 +314,9 @@ class _Writer:
             name = self.encoder.name_of(obj)
             if name is None or name[1] != obj.__qualname__ or name[0] != obj.__module__:
                 return cls is type and obj in _VALUES
-            return self.foreign or self.opaque or modules.is_always_there(name[0])
+            if modules.is_always_there(name[0]):
+                _always_inline[id(obj)] = obj
+            return self.foreign or self.opaque or id(obj) in _always_inline
         if issubclass(cls, np.generic | np.dtype):
             return True
         if cls is types.BuiltinFunctionType:
@@ -302,7 +324,7 @@ class _Writer:
                 obj.__module__
             )
         if self.foreign:
-            return kinds.is_small_value(cls)
+            return cls in (inspect.Signature, inspect.Parameter) or kinds.is_small_value(cls)
         if self.opaque and obj is not self.encoder.namespace:
             return not _must_be_linked(cls) and cls.__module__ != "__main__"
         return False
@@ -324,13 +346,13 @@ class _Pickler(pickle.Pickler):
         if cls is pickle.PickleBuffer:
             writer.buffers.append(obj.raw())
             return -len(writer.buffers)
-        if id(obj) in writer.inline or writer.is_inline(obj):
+        if id(obj) in writer.inline or id(obj) in _always_inline or writer.is_inline(obj):
             return None
         return writer.link(obj)
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
-        if cls in _VALUES or issubclass(cls, (*_DEFINITIONS, types.BuiltinFunctionType)):
+        if cls in _VALUES or issubclass(cls, _BY_NAME):
             return NotImplemented
         if issubclass(cls, np.generic | np.dtype):
             plan = instances.reduce_by_protocol(obj)

@@ -11,7 +11,7 @@ from . import aliases, buffers, instances, loading, modules
 from .ledger import Entry, Ledger
 from .loading import Loader
 from .parcel import Parcel
-from .records import FAILED, FOREIGN, FROZEN, SCATTERED, TENSOR, UNSET, Record
+from .records import FAILED, FOREIGN, FROZEN, SCATTERED, TENSOR, UNSET, Content, Record
 from .standins import Placeholder, canonical
 
 
@@ -32,7 +32,8 @@ class Delivery:
     def _read(self, rows: list[Any], payload: list[memoryview]) -> None:
         ledger, remaining = self._ledger, iter(payload)
         ledger.catch_up()
-        for key, content, _, count, replaced in rows:
+        for key, fields, _, count, replaced in rows:
+            content = Content._make(fields)
             record = Record(content, [], list(itertools.islice(remaining, count)))
             entry = ledger.by_key.get(key)
             if entry is None:
@@ -131,7 +132,7 @@ class Delivery:
                 kind = type(entry.obj).__name__
                 self.notices.append(f"The changes to a {kind} are lost: {loading.explain(error)}.")
 
-        apply = None
+        apply: Callable[[], None] | None = None
         with reporting():
             apply = loader.prepare_update(entry.obj, record)
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
-import functools
-import io
+import struct
 import threading
 import types
 import weakref
@@ -15,27 +14,15 @@ from typing import Any
 
 import cloudpickle
 
-from . import modules
+from . import handles, modules
 from .notices import CannotTravel
-from .records import CONTAINER, FROZEN, TOLERANT, Leftover, Reduction
+from .records import CONTAINER, FROZEN, TOLERANT, Reduction, per_class
 
 _BASES: tuple[Any, ...] = (OrderedDict, defaultdict, deque, dict, list, set, object)
+_IMMUTABLE = 1 << 8  # The flag of a type that is written in C.
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
 _LOCKS: dict[type, Any] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
-_RUNNING = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
-_BOUND_TO_PROCESS = {
-    "threading.Thread": "a thread belongs to its process",
-    "subprocess.Popen": "a child process belongs to its parent",
-    "multiprocessing.process.BaseProcess": "a child process belongs to its parent",
-    "multiprocessing.pool.Pool": "a pool belongs to its process",
-    "multiprocessing.connection._ConnectionBase": "a connection belongs to its process",
-    "concurrent.futures._base.Executor": "an executor belongs to its process",
-    "asyncio.events.AbstractEventLoop": "an event loop belongs to its process",
-    "tempfile.TemporaryDirectory": "the folder is deleted with the process that made it",
-    "ipywidgets.widgets.widget.Widget": "a widget belongs to the process that made it",
-    "ipykernel.kernelbase.Kernel": "it is a kernel",
-}
 
 
 def fill_list(obj: list[Any], items: list[Any]) -> None:
@@ -55,20 +42,23 @@ def fill_set(obj: set[Any], items: Any) -> None:
 FILLS: dict[type, Any] = {list: fill_list, dict: fill_dict, set: fill_set}
 
 
-@functools.lru_cache(maxsize=2048)
+@per_class
 def _layout(cls: type) -> tuple[Any, tuple[Any, ...]]:
     """The built-in type that holds its items (None if it has other state in C), and its slots."""
     slots = []
     for parent in cls.__mro__:
         if parent in _BASES:
             continue
-        if isinstance(vars(parent).get("__new__"), types.BuiltinFunctionType):
+        if parent.__flags__ & _IMMUTABLE or type(vars(parent).get("__new__")) is type(len):
             return None, ()
         if "__slots__" in vars(parent):
             slots += [v for v in vars(parent).values() if type(v) is types.MemberDescriptorType]
-        elif not parent.__flags__ & (1 << 9):  # Not a heap type, so written in C.
-            return None, ()
-    return next(base for base in _BASES if issubclass(cls, base)), tuple(slots)
+    base = next(base for base in _BASES if issubclass(cls, base))
+    added = len(slots) + (cls.__dictoffset__ > 0 >= base.__dictoffset__)
+    added += cls.__weakrefoffset__ > 0 >= base.__weakrefoffset__
+    if cls.__basicsize__ > base.__basicsize__ + added * struct.calcsize("P"):
+        return None, ()
+    return base, tuple(slots)
 
 
 def is_transparent(cls: type) -> bool:
@@ -76,6 +66,7 @@ def is_transparent(cls: type) -> bool:
     return _layout(cls)[0] is not None
 
 
+@per_class
 def has_own_pickling(cls: type) -> bool:
     return cls in cloudpickle.Pickler.dispatch_table or any(
         hook in vars(parent)
@@ -149,7 +140,8 @@ def reduce_structure(obj: Any) -> Reduction:
 
 def from_protocol(parts: tuple[Any, ...]) -> Reduction:
     """Converts what `__reduce__` returns."""
-    make, args, state, items, pairs, setter = (*parts, None, None, None, None)[:6]
+    make, args = parts[:2]
+    state, items, pairs, setter = (*parts[2:], None, None, None, None)[:4]
     if state is None and items is None and pairs is None:
         return Reduction(make, args)
     items, pairs = (None if part is None else list(part) for part in (items, pairs))
@@ -192,24 +184,16 @@ def reduce_by_protocol(obj: Any) -> Reduction:
     return from_protocol(parts)
 
 
-@functools.lru_cache(maxsize=2048)
-def _refusal(cls: type) -> str | None:
-    names = (f"{parent.__module__}.{parent.__name__}" for parent in cls.__mro__)
-    return next((_BOUND_TO_PROCESS[name] for name in names if name in _BOUND_TO_PROCESS), None)
-
-
 def reduce(obj: Any) -> Reduction:
     cls = type(obj)
     if cls in FILLS:
         return Reduction(cls, (), FILLS[cls], obj.copy(), CONTAINER)
-    if why := _refusal(cls):
-        if isinstance(obj, threading.Thread) and obj.ident and not obj.is_alive():
-            raise Leftover(why)
-        raise CannotTravel(why)
+    if plan := handles.reduce(obj):
+        return plan
     if cls in _WEAK:
         items = list(obj) if cls is weakref.WeakSet else list(obj.items())
         return Reduction(cls, (), _fill_weak, items)
-    if is_transparent(cls) and not has_own_pickling(cls) and not issubclass(cls, io.IOBase):
+    if is_transparent(cls) and not has_own_pickling(cls):
         return reduce_structure(obj)
     return _reduce_builtin(obj) or reduce_by_protocol(obj)
 
@@ -229,24 +213,7 @@ def _reduce_builtin(obj: Any) -> Reduction | None:
         return Reduction(_make_tuple, (cls, tuple(obj)), flags=TOLERANT)
     if issubclass(cls, BaseException):
         return _reduce_error(obj)
-    if issubclass(cls, _RUNNING):
-        spent = cls is types.GeneratorType and obj.gi_frame is None
-        if spent:
-            return Reduction(_spent_generator, (), flags=FROZEN)
-        raise CannotTravel("a running generator or coroutine cannot be saved")
-    if _is_file(obj):
-        if obj.closed:
-            name = getattr(obj, "name", None)
-            plain_name = name if isinstance(name, str | int) else None
-            raise Leftover("it was a closed file", closed=True, name=plain_name)
-        raise CannotTravel("an open file belongs to its process")
     return None
-
-
-def _is_file(obj: Any) -> bool:
-    if type(obj).__name__ == "_TemporaryFileWrapper":
-        return True
-    return isinstance(obj, io.IOBase) and (obj.closed or type(obj) not in (io.BytesIO, io.StringIO))
 
 
 def _make_lock(kind: str) -> Any:
@@ -266,12 +233,6 @@ def _make_tuple(cls: Any, items: tuple[Any, ...]) -> Any:
     return tuple.__new__(cls, items)
 
 
-def _spent_generator() -> Any:
-    generator = (None for _ in "")
-    generator.close()
-    return generator
-
-
 def _fill_bytes(obj: Any, data: memoryview) -> None:
     obj[:] = data if isinstance(obj, bytearray) else array.array(obj.typecode, bytes(data))
 
@@ -286,7 +247,7 @@ def _reduce_error(error: BaseException) -> Reduction | None:
     base: Any = next(parent for parent in cls.__mro__ if parent.__module__ == "builtins")
     if cls.__reduce__ is not base.__reduce__:
         return None
-    parts = base.__reduce__(error)
+    parts: Any = base.__reduce__(error)
     state = dict(parts[2]) if len(parts) > 2 else {}
     return Reduction(_make_error, (cls, base, parts[1]), BaseException.__setstate__, state)
 

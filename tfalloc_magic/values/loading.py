@@ -17,7 +17,6 @@ from .records import (
     FOREIGN,
     IMPORT,
     MODULE,
-    REPLAY,
     TENSOR,
     TOLERANT,
     UNSET,
@@ -152,8 +151,6 @@ class Loader:
                     record.problem = need.problem
                     self._resting.add(record)
                     return False
-        if content.flags & REPLAY:
-            self.finish()
         make, args = self.unpickle(record, content.head)
         value = make(*args)
         if content.flags & TENSOR and self.awake:

@@ -236,7 +236,7 @@ class Survey:
             record = self._records[entry]
             keys = [part.key for part in self.links[entry]]
             data = [] if entry.shared and self._states[entry] == RELABELLED else record.buffers
-            rows.append((entry.key, record.content, keys, len(data), self.replaced(entry)))
+            rows.append((entry.key, tuple(record.content), keys, len(data), self.replaced(entry)))
             payload += data
         parcel, own = buffers.pack({**message, "records": rows}, payload, shared)
         if not lasting:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import Any
 
 # Reading one of these stands for reading variables that cannot be told from the source.
 ANY_VALUE = "<any value>"
@@ -173,7 +174,7 @@ class _Visitor(ast.NodeVisitor):
 
     visit_AsyncWith = visit_With
 
-    def visit_Try(self, node: ast.Try) -> None:
+    def visit_Try(self, node: Any) -> None:
         self._perhaps(*node.body, *node.orelse)
         for handler in node.handlers:
             if handler.name:

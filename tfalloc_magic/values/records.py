@@ -7,9 +7,12 @@ one object, and a graph can be loaded in part.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from .notices import CannotTravel
 
 FROZEN = 1 << 0  # Never changes, so it is encoded once.
 FOREIGN = 1 << 1  # Building it would start TensorFlow or take a GPU, so it is parked.
@@ -20,12 +23,12 @@ TENSOR = 1 << 5  # An array in the kernel, a tensor in a worker.
 IMPORT = 1 << 6  # Found by name, so it may be loaded on first use.
 MODULE = 1 << 7
 TOLERANT = 1 << 8  # Can be constructed from parked values.
-REPLAY = 1 << 9  # Its constructor runs the user's code, which needs finished objects.
-WHOLE = 1 << 10  # A library's object, of no use if a part of it is missing.
-CONTAINER = 1 << 11
-FAILED = 1 << 12  # Stands for an object that could not be encoded.
+WHOLE = 1 << 9  # A library's object, of no use if a part of it is missing.
+CONTAINER = 1 << 10
+FAILED = 1 << 11  # Stands for an object that could not be encoded.
 
 UNSET: Any = object()
+T = TypeVar("T")
 
 
 class Label(NamedTuple):
@@ -93,12 +96,20 @@ class Record:
         return total
 
 
-class Leftover(Exception):
-    """Raised for a spent object, such as a closed file, whose loss needs no notice."""
+class Stays(CannotTravel):
+    """The object cannot travel, but its placeholder can answer for these attributes."""
 
     def __init__(self, why: str, **attributes: Any) -> None:
         super().__init__(why)
         self.attributes = attributes
+
+
+class Leftover(Stays):
+    """A spent object, such as a closed file, whose loss needs no notice."""
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(maxsize=4096)(function)
 
 
 finishers: ContextVar[list[Callable[[], object]]] = ContextVar("finishers")

@@ -125,7 +125,7 @@ def test_what_cannot_travel_says_why_and_spent_objects_say_nothing(tf_nb):
         "writer (_ResourceSummaryWriter)",
     ]
     assert tf_nb.quiet("print(float(holder.v))") == "1.0\n"
-    with pytest.raises(Failed, match="GradientTape stayed in another process.*keep"):
+    with pytest.raises(Failed, match=r"GradientTape stayed in another process.*keep"):
         tf_nb.isolated("tape.gradient(y, v)")
 
 

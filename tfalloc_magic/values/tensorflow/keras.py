@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..records import Label, finish_later
+from ..records import Label, finish_later, per_class
 from .variables import exported_id, imported_id
 
 Attributes = dict[str, Any]
@@ -26,7 +26,7 @@ _OPTIMIZERS = {"BaseOptimizer", "_BaseOptimizer", "OptimizerV2"}
 _KEYED_BY_VARIABLE = ("_exclude_from_weight_decay", "_index_dict", "_slots")
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def lineage(cls: type) -> frozenset[str]:
     """The names of the Keras classes that it derives from."""
     own = (parent for parent in cls.__mro__ if parent.__module__.startswith(("keras", "tf_keras")))

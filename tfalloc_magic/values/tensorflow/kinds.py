@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import weakref
 from typing import Any
 
 from .. import instances, modules
-from ..records import FOREIGN, Label, Reduction, finish_later
+from ..records import FOREIGN, Label, Reduction, finish_later, per_class
 from . import functions
 
 _SMALL_VALUES = {"DType", "TensorShape", "Dimension", "TensorSpec"}
 
 
-@functools.lru_cache(maxsize=4096)
+@per_class
 def is_foreign(cls: type) -> bool:
     return not issubclass(cls, type) and any(
         modules.package_of(parent.__module__) in modules.FRAMEWORKS for parent in cls.__mro__

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import enum
-import functools
 from typing import Any
 
 import tensorflow as tf
 
 from .. import instances
 from ..notices import CannotTravel
-from ..records import FOREIGN, FROZEN, WHOLE, Label, Leftover, Reduction, finish_later
+from ..records import FOREIGN, FROZEN, WHOLE, Label, Leftover, Reduction, finish_later, per_class
 from . import datasets, deferred, functions, keras, kinds, tables, variables
 
 _LOADED = "a loaded SavedModel cannot be saved in memory, so load it where it is used"
@@ -33,7 +32,7 @@ _SPENT = {"_LoadStatus": "it was the status of a finished restore"}
 _WRAPPERS = {"ListWrapper": "_storage", "_DictWrapper": "__wrapped__"}
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _lineage(cls: type) -> tuple[str, ...]:
     own = ("tensorflow.", "keras.src.saving", "tf_keras.src.saving")
     return tuple(parent.__name__ for parent in cls.__mro__ if parent.__module__.startswith(own))
