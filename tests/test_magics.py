@@ -10,7 +10,7 @@ from tests.support.kernels import Kernel, environment, isolated, wait_until
 from tfalloc_magic.magic_help import FOR_CELLS, FOR_KERNEL
 from tfalloc_magic.settings import KEYS
 
-TAKE = "import tensorflow as tf\nheld = tf.raw_ops.Empty(shape=[{} << 18], dtype='float32', init=False)"
+TAKE = "import tensorflow as tf\nheld = tf.raw_ops.Empty(shape=[{} << 18], dtype='float32')"
 
 
 @pytest.fixture(scope="module")

@@ -161,7 +161,7 @@ def test_a_killed_spare_costs_nothing(kernel):
 def test_a_killed_template_takes_its_worker_and_returns(kernel):
     cell = kernel.start(
         isolated(
-            "import subprocess, time\nprint(subprocess.Popen(['sleep', '300']).pid)\ntime.sleep(300)"
+            "import subprocess\nprint((p := subprocess.Popen(['sleep', '300'])).pid); p.wait()"
         )
     )
     grandchild = int(kernel.read_until(cell, lambda r: r.stdout).stdout)

@@ -137,7 +137,7 @@ def test_the_compilation_cache_is_used_only_if_it_is_private(kernel, tmp_path, m
     (tmp_path / "tfalloc" / "xla").mkdir(parents=True)
     (tmp_path / "tfalloc" / "xla").chmod(mode)
     kernel.ok(
-        f"import os; home = os.environ['XDG_CACHE_HOME']; os.environ['XDG_CACHE_HOME'] = '{tmp_path}'"
+        f"import os; e = os.environ\nhome, e['XDG_CACHE_HOME'] = e['XDG_CACHE_HOME'], '{tmp_path}'"
     )
     try:
         flags = kernel.isolated("print(os.environ.get('TF_XLA_FLAGS'))").stdout
