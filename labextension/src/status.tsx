@@ -7,6 +7,7 @@ import { Widget } from '@lumino/widgets';
 import * as React from 'react';
 
 import { NA, role, size } from './format';
+import { NOTEWORTHY } from './holdings';
 import { gpuIcon } from './icons';
 import { Monitor } from './model';
 
@@ -50,23 +51,28 @@ export class StatusItem extends ReactWidget {
   private describe(): [text: string, title: string] {
     const { holdings, problem, currentKernel } = this.monitor;
     if (problem || !holdings) {
-      return [`GPU ${NA}`, problem ?? 'Loading…'];
+      return [`GPU: ${NA}`, problem ?? 'Loading…'];
     }
     const { cards, kernels, notices } = holdings.snapshot;
     if (!kernels.some(kernel => kernel.id === currentKernel)) {
-      return [`GPU ${NA}`, 'This kernel is starting, or runs on another machine.'];
+      return [`GPU: ${NA}`, 'This kernel is starting, or runs on another machine.'];
     }
     const owner = holdings.owners.find(owner => owner.kernel?.id === currentKernel);
     const held = owner?.holdings.filter(holding => holding.state === 'held') ?? [];
     const lines = held.map(h => `${role(h.process)}: ${size(h.memory)} on ${h.place}`);
     const figure = size(owner ? owner.memory : 0);
     if (!cards.length) {
-      return [`Host ${figure}`, [...lines, ...notices].join('\n')];
+      return [`Host: ${figure}`, [...lines, ...notices].join('\n')];
     }
     if (!held.length && owner?.holdings.some(holding => holding.state === 'waiting')) {
-      return ['GPU waiting', 'This notebook is waiting for its share to become free.'];
+      return ['GPU: waiting', 'This notebook is waiting for its share to become free.'];
     }
-    return [`GPU ${figure}`, lines.join('\n') || 'No process of this notebook is listed on a GPU.'];
+    // In a container the driver may give the host's pids, or none. Then absence proves nothing.
+    const named = cards.some(card => card.processes.some(process => process.started !== null));
+    if (!named && cards.some(card => (card.used ?? 0) >= NOTEWORTHY)) {
+      return [`GPU: ${NA}`, 'The driver names no process that can be seen from here.'];
+    }
+    return [`GPU: ${figure}`, lines.join('\n') || 'No process of this notebook is listed on a GPU.'];
   }
 }
 

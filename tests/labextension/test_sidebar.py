@@ -32,10 +32,10 @@ def test_two_notebooks_are_found_by_name_and_a_click_opens_one(lab, server):
     expect(card.locator(".tfa-area")).to_have_attribute("d", re.compile(r"L[\d.]+,75\.0"))
 
     lab.sidebar.get_by_title("Open work/first.ipynb").click()
-    expect(lab.status).to_have_text("GPU 4 GiB")
+    expect(lab.status).to_have_text("GPU: 4 GiB")
     expect(lab.owner("first.ipynb")).to_have_attribute("aria-current", "true")
     lab.sidebar.get_by_title("Open second.ipynb").click()
-    expect(lab.status).to_have_text("GPU 1.5 GiB")
+    expect(lab.status).to_have_text("GPU: 1.5 GiB")
 
 
 def test_an_idle_holder_is_marked_and_a_busy_kernel_is_shut_down_by_keyboard(lab, machine, server):
@@ -100,6 +100,10 @@ def test_a_crowded_sidebar_holds_at_250_px_in_both_themes_and_names_stay_text(la
 
 def test_faults_of_the_driver_are_explained_and_end(lab, server, driver):
     server.notebook("cpu.ipynb")
+    lab.open("cpu.ipynb")
+    expect(lab.status).to_have_text("GPU: 0 MiB")
+    driver.others(1, {2**22 + 1: 2048})
+    expect(lab.status).to_have_text("GPU: n/a")
     driver.lose(0)
     driver.fail("nvmlDeviceGetUtilization", card=1)
     expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("the card is lost")
@@ -108,6 +112,7 @@ def test_faults_of_the_driver_are_explained_and_end(lab, server, driver):
     driver.unload()
     expect(lab.sidebar).to_contain_text("The NVIDIA driver is not loaded")
     expect(lab.owner("cpu.ipynb").locator(".tfa-total")).to_have_text(re.compile(r"[1-9]\d+ MiB"))
+    expect(lab.status).to_contain_text("Host: ")
     driver.recover()
     expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("of 16 GiB")
 
