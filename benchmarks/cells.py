@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import sys
 from benchmarks.table import Row
 from benchmarks.timing import median, notebook, seconds
 from tests.support.needs import real_gpu
+
+ON_GPU = real_gpu() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 ONE_OP = "import tensorflow as tf\nprint(float(tf.reduce_sum(tf.ones((8, 8)))))"
 
@@ -37,7 +40,7 @@ def _load_ext() -> float:
 
 
 def measure() -> list[Row]:
-    where, factor = ("GPU", 10) if real_gpu() else ("CPU", 20)
+    where, factor = ("GPU", 10) if ON_GPU else ("CPU", 20)
     with notebook() as kernel:
         kernel.isolated(ONE_OP)
         one_op = median(lambda: kernel.isolated(ONE_OP), 9, pause=1)
@@ -63,8 +66,8 @@ def measure() -> list[Row]:
             one_op,
             floor,
             "bare fork",
-            goal="at most 1.2x" if real_gpu() else "",
-            met=one_op <= 1.2 * floor if real_gpu() else None,
+            goal="at most 1.2x" if ON_GPU else "",
+            met=one_op <= 1.2 * floor if ON_GPU else None,
         ),
         Row("Empty cell", empty, ordinary, "ordinary cell", "s", "+0.1 s", empty - ordinary <= 0.1),
         Row(

@@ -57,6 +57,16 @@ def test_cards_are_counted_among_those_given(server):
     assert chosen.stdout.strip() == uuid(6)
 
 
+def test_a_workers_own_workers_keep_to_the_kernels_card(server):
+    kernel = server[1]
+    kernel.ok("%tfalloc gpu=1 mem=2GB")
+    result = kernel.isolated("""
+        import os, tfalloc_magic
+        print(tfalloc_magic.isolated(os.getenv)("CUDA_VISIBLE_DEVICES"))
+    """)
+    assert result.stdout.strip() == uuid(6)
+
+
 def test_a_returned_tensor_holds_no_gpu_memory(server):
     machine, kernel = server
     for _ in range(2):

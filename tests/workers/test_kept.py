@@ -87,6 +87,19 @@ def test_the_rest_of_the_cell_that_says_isolate_all_is_isolated(kernel):
         assert int(result.value) != kernel.pid
 
 
+def test_a_routed_cell_looks_like_an_ordinary_one_to_libraries(kernel):
+    probe = """
+        import logging, numpy as np, pandas as pd, rich.console, tensorflow as tf
+        print(np.array([1 / 3]), pd.get_option("display.max_columns"), rich.console._is_jupyter())
+        tf.get_logger().info("to stdout")
+    """
+    kernel.ok("%tfalloc isolate=all")
+    kernel.ok("import numpy as np; np.set_printoptions(precision=2)")
+    result = kernel.ok(probe)
+    kernel.ok("np.set_printoptions(precision=8)")
+    assert result.stdout == "[0.33] 20 True\nINFO:tensorflow:to stdout\n"
+
+
 def test_an_error_under_isolate_all(kernel):
     kernel.ok("%tfalloc isolate=all")
     result = kernel.fails("x = 1\n1 / 0")

@@ -53,9 +53,12 @@ def test_the_last_expression_is_the_result_and_fills_the_history(kernel):
     assert kernel.isolated("x;").value is None
 
 
+@pytest.mark.parametrize("setup", ["", "%matplotlib inline"])
 @pytest.mark.parametrize("ending", ["plt.show()", "pass"])
-def test_a_plot_is_exactly_one_image(kernel, ending):
-    result = kernel.isolated(f"import matplotlib.pyplot as plt\nplt.plot([2, 1]); {ending}")
+def test_a_plot_is_exactly_one_image(kernel, setup, ending):
+    result = kernel.isolated(
+        f"{setup}\nimport matplotlib.pyplot as plt\nplt.plot([2, 1]); {ending}"
+    )
     assert len(images(result)) == 1
 
 
@@ -127,6 +130,15 @@ def test_an_interrupt_reaches_a_cell_that_waits_for_input(kernel):
     kernel.interrupt()
     assert kernel.finish(cell).reply["ename"] == "KeyboardInterrupt"
     assert kernel.eval("before") == 1
+
+
+def test_the_debugger(kernel):
+    cell = kernel.start(isolated("x = 41\nbreakpoint()\ny = x"), allow_stdin=True)
+    for command in ("!x += 1", "continue"):
+        kernel.client.get_stdin_msg(timeout=120)
+        kernel.client.input(command)
+    kernel.finish(cell)
+    assert kernel.eval("y") == 42
 
 
 def test_magics_and_shell_commands(kernel):

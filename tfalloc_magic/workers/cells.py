@@ -14,6 +14,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from ..allocation.limits import nproc_warning
+from ..allocation.process import is_news
 from ..errors import WorkerError
 from ..settings import Settings
 from . import deaths, shell_state
@@ -56,7 +57,7 @@ class Cells:
         self.keeper = Keeper(shell)
         self.shell_state = shell_state.Leader(shell)
         self._shell = shell
-        self._said: set[str] = set()
+        self._warned_of_nproc = False
         self._requests, self._last_routed = 0, -2
         # Frontends inspect variables with silent requests, which see only the second event.
         self._hooks = {"pre_run_cell": self._before_cell, "pre_execute": self._before_any_request}
@@ -108,10 +109,11 @@ class Cells:
             handle = launch(settings, relay, interrupts)
             keeper.resident = Resident(handle, settings, self._shell.user_ns)
             plan = handle.plan
-            for note in (plan.note and plan.describe(), nproc_warning()):
-                if note and note not in self._said:
-                    self._said.add(note)
-                    relay.notice(note)
+            if plan.note and is_news(plan.note):
+                relay.notice(plan.note if plan.on_gpu else plan.describe())
+            if not self._warned_of_nproc and (warning := nproc_warning()):
+                self._warned_of_nproc = True
+                relay.notice(warning)
         keeper.resident.idle = DEFAULT_IDLE if settings.idle is None else settings.idle
         return keeper.resident
 

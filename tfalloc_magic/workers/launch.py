@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -86,6 +87,7 @@ def _start_one(
             start = {
                 "environment": {name: wanted.get(name) for name in [*changed, MASK]},
                 "cwd": _working_folder(),
+                "argv": [str(word) for word in sys.argv],
                 "umask": _umask(),
                 "sys_path": recipe.sys_path(),
                 "plan": plan.to_json(),

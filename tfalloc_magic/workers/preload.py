@@ -8,6 +8,10 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from ..allocation import guard
+from ..allocation.environment import log_level
+from ..allocation.quiet import set_loggers
+from ..settings import Settings
 from ..values.hooks import prepare_template
 from .streams import open_streams
 from .worker import Worker
@@ -45,6 +49,9 @@ def preload(options: dict[str, Any]) -> Worker:
         with suppress(Exception):
             import_module(name)
     prepare_template()
+    if "tensorflow" in sys.modules:
+        guard.install()
+        set_loggers(log_level(Settings()))
     return worker
 
 

@@ -8,6 +8,8 @@ import sys
 import threading
 from typing import Any
 
+from ..settings import Settings
+
 TASK_THREAD = "tfalloc-task"
 
 # The variables that TensorFlow, Keras and the libraries under them read only once.
@@ -27,6 +29,9 @@ _TOO_LATE_IN_A_CELL = (
 
 function: object = None
 """The function that this worker was started to call."""
+
+cards = Settings()
+"""This worker's `gpu`, which is also the default of any worker that it starts."""
 
 cell_tasks: set[asyncio.Task[Any]] = set()
 

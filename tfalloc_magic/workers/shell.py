@@ -7,6 +7,8 @@ made, which lets the template build the shell once, before it forks.
 from __future__ import annotations
 
 import asyncio
+import builtins
+import contextvars
 import hashlib
 import inspect
 import json
@@ -16,6 +18,7 @@ import sys
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ipykernel.compiler import XCachingCompiler
@@ -33,6 +36,9 @@ from .interrupts import Interrupts
 
 if TYPE_CHECKING:
     from .worker import Worker
+
+
+_Variables = dict[contextvars.ContextVar[Any], Any]
 
 
 class _Compiler(XCachingCompiler):
@@ -64,6 +70,9 @@ class _InteractiveShell(ZMQInteractiveShell):
         else:
             super().show_usage_error(exc)  # type: ignore[no-untyped-call]
 
+    def enable_gui(self, gui: Any = None) -> None:
+        """`%matplotlib` calls this. A worker runs no GUI's loop between cells."""
+
     @contextmanager
     def _tee(self, channel: Any) -> Iterator[None]:
         """IPython 9 keeps a copy of all output. The kernel has one; a second would only grow."""
@@ -72,6 +81,10 @@ class _InteractiveShell(ZMQInteractiveShell):
     def _format_exception_for_storage(self, exception: Any, *_: Any, **__: Any) -> dict[str, Any]:
         """Likewise, and formatting a traceback twice is slow."""
         return {**running.summary(exception), "traceback": []}
+
+
+# rich, pandas and others know a notebook by this name.
+_InteractiveShell.__name__ = ZMQInteractiveShell.__name__
 
 
 class _Socket:
@@ -109,6 +122,8 @@ class Shell:
             self._shell.config.IPKernelApp.name = "tfalloc"  # How tqdm knows that widgets work.
         else:
             self._shell.config.pop("IPKernelApp", None)
+            _InteractiveShell.__name__ = "TerminalInteractiveShell"
+        builtins.get_ipython = self._shell.get_ipython  # type: ignore[attr-defined]
         self._heading = ""
         self._shell.input_transformers_post.append(self._add_heading)
         self._state = shell_state.Follower(self._shell)
@@ -183,16 +198,16 @@ class Shell:
             self._heading = request["heading"]
             with interrupts.raising():
                 return shell.run_cell(code, store_history=True)
-        task = asyncio.ensure_future(
-            shell.run_cell_async(
-                code, store_history=True, transformed_cell=request["heading"] + python
-            )
-        )
+        variables: _Variables = {}
+        python = request["heading"] + python
+        start = partial(shell.run_cell_async, code, store_history=True, transformed_cell=python)
+        task = asyncio.ensure_future(_lasting(start, variables))
         while not task.done():
             await asyncio.wait([task], timeout=0.05)
             if interrupts.count:
                 interrupts.count = 0
                 task.cancel()
+        _adopt(variables)
         shell.events.trigger("post_execute")
         shell.events.trigger("post_run_cell", task.result())
         return task.result()
@@ -222,14 +237,29 @@ class Shell:
 
 def _on_loop(work: Callable[[], Awaitable[Any]], loop: asyncio.AbstractEventLoop) -> Any:
     """Users' code runs inside the event loop, as it does in a kernel."""
-    task = asyncio.ensure_future(work(), loop=loop)
+    variables: _Variables = {}
+    task = asyncio.ensure_future(_lasting(work, variables), loop=loop)
     running.cell_tasks.add(task)
     try:
         return loop.run_until_complete(task)
     finally:
         running.cell_tasks.discard(task)
+        _adopt(variables)
         if task.done() and not task.cancelled():
             task.exception()  # Marks it as seen.
+
+
+async def _lasting(work: Callable[[], Awaitable[Any]], variables: _Variables) -> Any:
+    """A task has a copy of the context variables, where NumPy keeps its print options."""
+    try:
+        return await work()
+    finally:
+        variables.update(contextvars.copy_context())
+
+
+def _adopt(variables: _Variables) -> None:
+    for variable, value in variables.items():
+        variable.set(value)
 
 
 def _temporary_folder() -> str:

@@ -170,13 +170,16 @@ class Worker:
                 os.environ[name] = value
         with suppress(OSError):
             os.chdir(data["cwd"])
+        sys.argv[:] = data["argv"]
         os.umask(data["umask"])
         if data["sys_path"] is not None:
             sys.path[:] = data["sys_path"]
         importlib.invalidate_caches()
         plan = Plan.from_json(data["plan"])
         xla_cache.use(data["cache"])
-        enforce(plan, parse(data["settings"]))
+        settings = parse(data["settings"])
+        running.cards = settings.pick(["gpu"])
+        enforce(plan, settings)
         self._streams.show_unfinished_lines()
         self.send(Message("ready"))
 
