@@ -13,6 +13,12 @@ export function size(bytes: number | null): string {
   return bytes >= GIB ? `${Number((bytes / GIB).toFixed(1))} GiB` : `${Math.round(bytes / MIB)} MiB`;
 }
 
+/** `1.5 / 4 GiB`: short enough for a narrow sidebar. */
+export function part(bytes: number | null, whole: number): string {
+  const [first, second] = [size(bytes), size(whole)];
+  return `${first.replace(second.slice(second.indexOf(' ')), '')} / ${second}`;
+}
+
 export function duration(seconds: number): string {
   const whole = Math.max(0, Math.round(seconds));
   const steps = [

@@ -4,7 +4,7 @@ import { ICard, IKernel, IProcess, ISnapshot } from './api';
 import { MIB, basename, shortCommand } from './format';
 
 /** The widget has the same colours, and hands them out in the same way. */
-const PALETTE = ['#2f80ed', '#f2994a', '#1fa97a', '#9b6be0', '#e5608f', '#22b3cf', '#e3b51e', '#7fb83f'];
+const PALETTE = ['#2f80ed', '#f2994a', '#1fa97a', '#9b6be0', '#e5608f', '#22b3cf', '#e3b51e', '#b5835a'];
 export const GREY = '#8a929e';
 
 /** An idle card shows a few MiB that are no one's. */

@@ -4,7 +4,7 @@ import { LabIcon, stopIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
 import { Actions } from './actions';
-import { duration, role, roughDuration, shortCommand, size } from './format';
+import { duration, part, role, roughDuration, shortCommand, size } from './format';
 import { IHolding, IOwner, IPlace, isIdle } from './holdings';
 import { powerIcon } from './icons';
 
@@ -81,7 +81,7 @@ function Holding({ holding, actions, now }: IContext & { holding: IHolding }): J
   const resting = process.role === 'kept' && !!process.release_at;
   const share = process.share === null ? '' : size(process.share);
   const figure = {
-    held: size(holding.memory) + (share && ` of ${share}`),
+    held: process.share === null ? size(holding.memory) : part(holding.memory, process.share),
     reserved: `${share} reserved`,
     waiting: `waiting for ${share}`
   }[state];

@@ -109,18 +109,21 @@ def test_a_pid_that_is_not_ours_to_see_has_memory_and_no_owner(machine, probe):
     assert card.unattributed == 300 * MIB
 
 
-def test_the_arguments_of_another_user_are_not_shown(machine, probe):
+def test_the_arguments_of_another_user_are_not_shown(machine, probe, tmp_path):
+    (tmp_path / "k.notebook").write_text("a file of ours")
+    arguments = ["--password=secret", "ipykernel_launcher", "-f", tmp_path / "k"]
     if os.getuid() == 0:
         then = "__import__('os').setuid(65534)"
         probe.run("from tfalloc_magic.gpus import owners; owners.in_host_namespace = lambda: True")
     else:  # Only root can start a process as another user, so the reader plays one.
         then = ""
         probe.run(f"os.getuid = lambda: {os.getuid() + 1}")
-    with holder(machine, 100, then=then, arguments=["--password=secret"]) as started:
+    with holder(machine, 100, then=then, arguments=arguments) as started:
         process = on_card(probe)[started.pid]
     assert process.user
     assert process.command.startswith("python")
     assert " " not in process.command
+    assert process.notebook != "a file of ours"
 
 
 def test_text_that_is_not_utf8_can_be_encoded(machine, probe):

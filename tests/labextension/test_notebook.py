@@ -60,7 +60,7 @@ def test_a_worker_is_stopped_and_a_kept_one_released(lab, machine, server):
 
     busy = kernel.start(isolated(ALLOCATE + "import time; time.sleep(300)", "gpu=1 mem=4GB"))
     (used,) = wait_until(lambda: [mib for mib in machine.usage(1).values() if mib > 1024], 120)
-    expect(owner).to_contain_text(re.compile(rf"Worker, cell \d+{used / 1024:.1f} GiB of 4 GiB"))
+    expect(owner).to_contain_text(re.compile(rf"Worker, cell \d+{used / 1024:.1f} / 4 GiB"))
     expect(owner.get_by_text("idle")).to_be_hidden()
     owner.get_by_role("button", name="Stop worker").click()
     lab.dialog.get_by_role("button", name="Stop").click()

@@ -83,7 +83,7 @@ def test_a_crowded_sidebar_holds_at_250_px_in_both_themes_and_names_stay_text(la
         ]
     """)
     owner = lab.owner(HOSTILE)
-    for text in ("12 GiB of 15.4 GiB", "2 GiB reserved", "waiting for 22.5 GiB"):
+    for text in ("12 / 15.4 GiB", "2 GiB reserved", "waiting for 22.5 GiB"):
         expect(owner).to_contain_text(text)
     assert lab.sidebar.bounding_box()["width"] == 250
     assert lab.sidebar.evaluate(OVERFLOWING) == []
@@ -159,7 +159,9 @@ def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server):
 def test_it_works_in_notebook_7(browser, machine, server):
     server.notebook("seven.ipynb").ok(hold(1548))
     tab = Tab(browser, server, "notebooks/seven.ipynb")
-    tab.show_sidebar()
+    tab.page.get_by_role("menuitem", name="View").click()
+    tab.page.get_by_role("menuitem", name="Left Sidebar").click()
+    tab.page.get_by_text("Show GPU Monitor").click()
     expect(tab.owner("seven.ipynb").locator(".tfa-total")).to_have_text("2 GiB")
     with holder(machine, 100, env={"JPY_SESSION_NAME": "later.ipynb"}):
         expect(tab.owner("later.ipynb")).to_be_visible()

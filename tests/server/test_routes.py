@@ -176,7 +176,7 @@ def test_only_the_very_process_of_our_own_kernel_is_acted_on(machine, server, ke
 
 
 def test_a_slow_driver_holds_up_no_other_route_and_is_asked_once(server, driver):
-    time.sleep(1)
+    time.sleep(2)  # For the last sample to grow old.
     before = samples_taken(server)
     driver.delay(3, card=0)
     with ThreadPoolExecutor(6) as pool:
@@ -207,3 +207,12 @@ def test_a_driver_outage_is_explained_and_ends(server, kernel, driver):
     assert (process["notebook"], process["host_memory"] > 10 * MIB) == ("work/a.ipynb", True)
     driver.recover()
     assert listed(server, kernel.pid)["memory"] == 1500 * MIB
+
+
+def test_a_driver_that_hangs_is_reported_and_its_late_answer_is_used(server, driver):
+    driver.delay(10, card=0)
+    status, answer = wait_until(
+        lambda: (reply := server.request("GET", "tfalloc/snapshot"))[0] != 200 and reply
+    )
+    assert (status, answer["message"]) == (503, "The NVIDIA driver is not answering.")
+    assert len(server.snapshot()["cards"]) == 2

@@ -94,7 +94,8 @@ class Owners:
     def _notebook(self, line: list[Facts], served: int | None) -> str | None:
         if served and self._kernels[served]:
             return self._kernels[served]
-        files = (facts.connection_file for facts in line if facts.connection_file)
+        # Another user's command must not choose which of our files is read.
+        files = (facts.connection_file for facts in line if facts.connection_file and facts.ours)
         return next(filter(None, map(notebooks.path_of, files)), line[0].session)
 
     def _name(self, process: Process, share: int | None) -> Process:

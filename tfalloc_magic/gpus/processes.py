@@ -27,6 +27,8 @@ class Facts:
     process: psutil.Process
     started: float
     parent: int
+    ours: bool
+    """It runs as this user."""
     user: str | None
     command: str | None
     connection_file: str | None
@@ -76,6 +78,7 @@ def _inspect(process: psutil.Process) -> Facts:
             process,
             started=process.create_time(),
             parent=process.ppid(),
+            ours=ours,
             user=_permitted(process.username),
             command=command and _decodable(command[:_MAX_COMMAND]),
             connection_file=_connection_file(words),

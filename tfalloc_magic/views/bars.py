@@ -8,7 +8,7 @@ from ..gpus.model import Card, Host, Process, Snapshot
 from . import wording
 
 # The sidebar has the same colours, and hands them out in the same way.
-PALETTE = ("#2f80ed", "#f2994a", "#1fa97a", "#9b6be0", "#e5608f", "#22b3cf", "#e3b51e", "#7fb83f")
+PALETTE = ("#2f80ed", "#f2994a", "#1fa97a", "#9b6be0", "#e5608f", "#22b3cf", "#e3b51e", "#b5835a")
 GREY = "#8a929e"
 
 
