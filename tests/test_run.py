@@ -3,12 +3,13 @@ import signal
 import subprocess
 import sys
 import venv
+from contextlib import ExitStack
 
 import pexpect
 import psutil
 import pytest
 
-from tests.gpusim.driver import holder, uuid
+from tests.gpusim.driver import hold, holder, uuid
 from tests.support.kernels import environment, wait_until
 from tests.support.scripts import command, run, script, start
 
@@ -201,6 +202,25 @@ def test_a_job_waits_for_its_share(new_machine):
             other.kill()
         wait_until(lambda: job.poll() is not None)
         assert (job.returncode, job.stdout.read()) == (0, "8192\n")
+
+
+def test_six_jobs_of_three_tenths_all_finish_three_at_a_time(new_machine):
+    machine = new_machine("16384")
+    words = [*RUN, "frac=0.3", "wait=5m", "--", "-c", f"{hold(4000)}; input()"]
+    with ExitStack() as stack:
+        jobs = {
+            job.pid: job
+            for job in (stack.enter_context(start(words, machine.env)) for _ in range(6))
+        }
+        for job in jobs.values():
+            stack.callback(job.kill)
+        firsts = sorted(job.stderr.readline().split()[1] for job in jobs.values())
+        assert firsts == ["GPU"] * 3 + ["Waiting"] * 3
+        while jobs:
+            wait_until(lambda: len(machine.usage(0)) == min(3, len(jobs)))
+            job = jobs.pop(min(machine.usage(0)))
+            print(file=job.stdin, flush=True)
+            assert job.wait() == 0
 
 
 @MODES

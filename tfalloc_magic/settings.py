@@ -161,15 +161,21 @@ def _spell(name: str, value: Any) -> str:
             if value and not value % scale:
                 return f"{value // scale:.0f}{unit}"
         return f"{value:f}".rstrip("0").rstrip(".") + "s"
-    if name == "frac" and value >= 10:
-        return f"{Decimal(repr(value)) * 100:f}%"
+    if name == "frac":
+        return f"{Decimal(repr(value)) * 100:f}%" if value >= 10 else repr(value).removesuffix(".0")
     if name in ("in", "out"):
         return (
             f"[{value[0]}]" if [v.lower() for v in value] == ["none"] else ",".join(value) or "none"
         )
     if name == "srun":
-        return shlex.quote(shlex.join(value))
-    return shlex.quote(value) if isinstance(value, str) else str(value)
+        return _quoted(shlex.join(value))
+    return _quoted(value) if isinstance(value, str) else str(value)
+
+
+def _quoted(text: str) -> str:
+    if "'" in text and '"' not in text:
+        return f'"{text}"'
+    return f"'{text}'" if "," in text and "'" not in text else shlex.quote(text)
 
 
 def _lookup(typed: str) -> str | None:
@@ -257,10 +263,10 @@ def from_arguments(arguments: Iterable[str]) -> Settings:
         key, equals, value = argument.partition("=")
         is_text = bool(_lookup(key)) and _kind(key) == "text"
         if takes_text and argument != "=":
-            words.append(shlex.quote(argument))
+            words.append(_quoted(argument))
             takes_text = False
         else:
-            words.append(f"{key}={shlex.quote(value)}" if is_text and value else argument)
+            words.append(f"{key}={_quoted(value)}" if is_text and value else argument)
             takes_text = takes_text or (is_text and not equals)
     return parse(" ".join(words))
 

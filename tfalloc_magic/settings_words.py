@@ -32,6 +32,7 @@ _QUOTES = {
     **dict.fromkeys("\u201c\u201d\u201e", '\u201c\u201d"'),
     **dict.fromkeys("\u2018\u2019\u201a", "\u2018\u2019'"),
 }
+_LISTS = ("in", "out", "inputs", "outputs")
 _BRACKETS = {"[": "]", "(": ")"}
 
 
@@ -65,10 +66,7 @@ class Scanner:
             if key.lower()[:3] in ("no-", "no_") and self._kind(key[3:]) == "flag":
                 yield key[3:], False
                 continue
-            if previous.lower() == "srun" and found[1] and not self._is_key(key):
-                raise SettingsError(
-                    'Put all of the arguments for srun in quotes: srun="-p gpu -t 30".'
-                )
+            self._refuse_stray(previous, key, bool(found[1]))
             kind, previous = self._kind(key), key
             equals = _EQUALS.match(self._line, self._at)
             self._at = equals.end() if equals else self._at
@@ -78,6 +76,19 @@ class Scanner:
                 yield key, True
             else:
                 raise SettingsError(f"{key} needs a value: write {key}=VALUE.")
+
+    def _refuse_stray(self, previous: str, word: str, dashed: bool) -> None:
+        """A word that is no key may be the rest of the value before it."""
+        if not previous or self._is_key(word):
+            return
+        if previous.lower() == "srun" and dashed:
+            raise SettingsError('Put all of the arguments for srun in quotes: srun="-p gpu -t 30".')
+        if dashed or _EQUALS.match(self._line, self._at):
+            return
+        if self._kind(previous) == "text":
+            raise SettingsError(f"There is no setting {word!r}. Put a value with spaces in quotes.")
+        if previous.lower() in _LISTS:
+            raise SettingsError(f"There is no setting {word!r}. Separate names with commas.")
 
     def _skip(self, pattern: re.Pattern[str]) -> bool:
         """Moves past the pattern, and says whether anything is left."""
@@ -125,11 +136,18 @@ class Scanner:
                     r"|m?s(ec(ond)?s?)?|min(ute)?s?|h((ou)?rs?)?|d(ays?)?",
                     plain(word[2]),
                 )
-                listed = so_far.endswith(",") and not self._is_key(word[2])
+                listed = so_far.endswith(",") and not self._is_setting(word)
                 if unit or listed:
                     return True
         self._at = start
         return False
+
+    def _is_setting(self, word: re.Match[str]) -> bool:
+        """In ``in=x, path`` the last word is a variable, since the setting would need a value."""
+        if not self._is_key(word[2]):
+            return False
+        rest = self._line[word.end() :].lstrip()
+        return self._kind(word[2]) == "flag" or not (rest[:1] in ",#" or _NEXT_KEY.match(rest))
 
     def _word(self, kind: str) -> list[object]:
         line, parts, closers = self._line, list[object](), ""

@@ -102,7 +102,7 @@ def start(arguments, env=None, **options):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env=environment({"TF_CPP_MIN_LOG_LEVEL": None, **(env or {})}),
+        env=environment({"TF_CPP_MIN_LOG_LEVEL": None, "PYTHONUNBUFFERED": None, **(env or {})}),
         text=True,
         **pipes | options,
     )

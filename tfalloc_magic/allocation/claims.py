@@ -25,8 +25,8 @@ from ..settings import GpuChoice, Settings
 from ..units import MIB, format_duration
 from .environment import given_mask
 from .limits import host_memory_free
-from .plan import Plan
-from .planner import Machine, NotFreeError, check, make_plan
+from .plan import Plan, check
+from .planner import Machine, NotFreeError, make_plan
 from .room import Asker
 
 _POLL = 0.2

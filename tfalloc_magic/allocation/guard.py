@@ -74,9 +74,11 @@ class Guard:
         if self.plan is None or not _uses_gpu(config):
             return notices
         config.gpu_options.allow_growth = self.plan.growth  # Or the variable draws a warning.
+        if self.plan.mask is None:  # Every card and no cap: the devices are the user's to choose.
+            return notices
         if self.made is not None:
             options.copy_devices(self.made, config)
-        elif self.plan.mask is not None:
+        else:
             listed = len(_context().list_physical_devices("GPU"))
             positions = [position for position in self._positions(self.plan) if position < listed]
             notices += options.rewrite(config, self.plan, positions)

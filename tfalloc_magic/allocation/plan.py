@@ -6,6 +6,8 @@ import json
 import math
 from dataclasses import asdict, dataclass
 
+from ..errors import SettingsError, ShareError
+from ..settings import Settings
 from ..units import GIB, MIB, format_size
 
 HEADROOM = 768 * MIB
@@ -107,3 +109,30 @@ class Plan:
     def from_json(cls, text: str) -> Plan:
         fields = json.loads(text)
         return cls(**{**fields, "grants": tuple(Grant(**grant) for grant in fields["grants"])})
+
+
+def check(settings: Settings) -> None:
+    """Refuses what is wrong on any machine."""
+    if settings.frac is not None and settings.frac > 1 and not settings.unified:
+        raise ShareError(
+            f"frac={settings.frac:g} is more than the whole card. For {settings.frac:g} percent, "
+            f"write frac={settings.frac:g}%. To exceed the card, add unified=on."
+        )
+    if settings.mem is not None and settings.mem < smallest_share(settings):
+        raise SettingsError(too_small(settings, settings.mem))
+
+
+def headroom_of(settings: Settings) -> int:
+    return HEADROOM if settings.headroom is None else settings.headroom
+
+
+def smallest_share(settings: Settings) -> int:
+    return headroom_of(settings) + GRANULE
+
+
+def too_small(settings: Settings, share: int) -> str:
+    return (
+        f"A share of {format_size(share)} leaves TensorFlow nothing, as CUDA and its libraries "
+        f"need {format_size(headroom_of(settings))} of it (headroom). "
+        f"Ask for more than mem={math.ceil(smallest_share(settings) / MIB)}MiB."
+    )

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..errors import SettingsError, ShareError
+from ..errors import ShareError
 from ..gpus.board import Reservation
 from ..gpus.model import Card, Snapshot
 from ..settings import GpuChoice, Settings
 from ..units import MIB, format_size
 from .choice import candidates, label, why_no_card
-from .plan import GRANULE, HEADROOM, Grant, Plan
+from .plan import Grant, Plan, check, headroom_of, smallest_share, too_small
 from .room import Asker, Room, room_on
 
 
@@ -84,42 +84,15 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
         grants,
         # CUDA counts the fastest card first and nvidia-smi counts by bus. UUIDs mean one thing.
         None if inherits else ",".join(grant.uuid for grant in grants),
-        _headroom(settings),
+        headroom_of(settings),
         settings.growth is not False,
         bool(settings.unified),
         note,
     )
 
 
-def check(settings: Settings) -> None:
-    """Refuses what is wrong on any machine."""
-    if settings.frac is not None and settings.frac > 1 and not settings.unified:
-        raise ShareError(
-            f"frac={settings.frac:g} is more than the whole card. For {settings.frac:g} percent, "
-            f"write frac={settings.frac:g}%. To exceed the card, add unified=on."
-        )
-    if settings.mem is not None and settings.mem < _smallest(settings):
-        raise SettingsError(_too_small(settings, settings.mem))
-
-
-def _headroom(settings: Settings) -> int:
-    return HEADROOM if settings.headroom is None else settings.headroom
-
-
-def _smallest(settings: Settings) -> int:
-    return _headroom(settings) + GRANULE
-
-
 def _is_capped(settings: Settings) -> bool:
     return settings.frac is not None or settings.mem is not None or bool(settings.unified)
-
-
-def _too_small(settings: Settings, share: int) -> str:
-    return (
-        f"A share of {format_size(share)} leaves TensorFlow nothing, as CUDA and its libraries "
-        f"need {format_size(_headroom(settings))} of it (headroom). "
-        f"Ask for more than mem={math.ceil(_smallest(settings) / MIB)}MiB."
-    )
 
 
 def _asked(settings: Settings, card: Card) -> int | None:
@@ -141,9 +114,9 @@ def _need(settings: Settings, card: Card, machine: Machine) -> int:
             "capability 6.0 or later. Leave out unified=on."
         )
     asked = _asked(settings, card)
-    if asked is not None and asked < _smallest(settings):
-        raise ShareError(f"On {label(card)}: {_too_small(settings, asked)}")
-    need = _smallest(settings) if asked is None or settings.unified else asked
+    if asked is not None and asked < smallest_share(settings):
+        raise ShareError(f"On {label(card)}: {too_small(settings, asked)}")
+    need = smallest_share(settings) if asked is None or settings.unified else asked
     if _is_capped(settings) and card.total is not None and need > card.total:
         raise ShareError(
             f"{label(card)} ({card.name}) has {card.total // MIB} MiB, less than the "
@@ -161,14 +134,16 @@ def _fits(need: int, room: Room) -> bool:
 def _grant(settings: Settings, card: Card, room: Room | None) -> Grant:
     share = _asked(settings, card)
     if not _is_capped(settings):
-        reserve = _headroom(settings) if settings.gpu and settings.gpu.kind == "auto" else 0
+        reserve = headroom_of(settings) if settings.gpu and settings.gpu.kind == "auto" else 0
     elif room is None:
         reserve = share or 0
     else:
         reserve = min(share or room.size, room.size)
         share = share if share and settings.unified else reserve
-        if share < _smallest(settings):
-            raise _not_free(settings, GpuChoice("all"), [(card, _smallest(settings), room)], {})
+        if share < smallest_share(settings):
+            raise _not_free(
+                settings, GpuChoice("all"), [(card, smallest_share(settings), room)], {}
+            )
     return Grant(label(card), card.uuid, card.name, card.total, share, reserve)
 
 
@@ -204,9 +179,9 @@ def _not_free(
         where = label(card)
     wanted = f"{format_size(need)} on {where}"
     largest = room.size if choice.kind == "auto" else min(entry[2].size for entry in short)
-    if largest // MIB * MIB >= _smallest(settings):
+    if largest // MIB * MIB >= smallest_share(settings):
         frac = math.floor(100 * room.size / (card.total or 1)) / 100
-        usable = frac * (card.total or 0) >= _smallest(settings)
+        usable = frac * (card.total or 0) >= smallest_share(settings)
         also = f" or frac={frac:g}" if usable else ""
         fits = f"The largest share that fits is mem={largest // MIB}MiB{also}."
     else:

@@ -11,16 +11,20 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from ..errors import ShareError
 from ..settings import Settings, defaults
 from . import cuda, environment, limits
 from .guard import guard, has_started, install, say
-from .hold import Hold
 from .import_hook import around_import
 from .options import allocator_warning
-from .planner import check
+from .plan import check
 from .quiet import set_loggers
+
+if TYPE_CHECKING:
+    from .hold import Hold
 
 SHARE = ("gpu", "frac", "mem", "headroom", "growth", "unified")
 OWN = (*SHARE, "wait", "threads", "nproc", "loglevel", "path")
@@ -36,9 +40,14 @@ class _State:
         self.inherited: Settings | None = None
         self.lasting = True
         """False in a worker, whose own settings end with it."""
-        self.hold = Hold()
         self.undo: dict[str, Callable[[], None]] = {}
         self.notes_given: set[str] = set()
+
+    @cached_property
+    def hold(self) -> Hold:
+        from .hold import Hold  # Late, to keep the planner out of %load_ext.
+
+        return Hold()
 
 
 _state = _State()
@@ -78,7 +87,7 @@ def configure(settings: Settings, *, on_wait: Callable[[str], None], strict: boo
     check(wanted)
     if wanted.nproc:
         limits.nproc_target(wanted.nproc)
-    if wanted.on == "slurm":
+    if wanted.on == "slurm" and not strict:
         _state.asked = asked
         if not has_started():
             _state.hold.defer(None)  # The cards and the share are the node's.
@@ -121,6 +130,11 @@ def _located(settings: Settings) -> Settings:
         return settings  # They may exist only on the node.
     python = settings.python and environment.find_python(settings.python)
     return replace(_with_site(settings), python=python)
+
+
+def _own(settings: Settings) -> Settings:
+    """With ``on=slurm``, the settings describe a node and not this process."""
+    return Settings() if settings.on == "slurm" else settings.pick(OWN)
 
 
 def _with_site(settings: Settings) -> Settings:
@@ -228,19 +242,20 @@ def _workers_only(settings: Settings) -> str:
 
 def reset() -> str:
     """Back to the defaults, as far as TensorFlow allows."""
-    wanted = _base()
+    base = _base()
+    wanted = _own(base)
     late = _too_late(wanted, False)
     _state.asked = Settings()
     if not has_started():
         narrowed = guard.plan and guard.plan.mask is not None and cuda.device_count() is not None
         late += ["gpu"] if narrowed and guard.positions is None else []
-        _state.hold.defer(wanted.pick(OWN) if wanted.pick(OWN).given() else None)
+        _state.hold.defer(wanted if wanted.given() else None)
         _state.applied = replace(_state.applied, **{name: wanted.get(name) for name in SHARE})
     _apply_to_host(wanted, late)
-    if not wanted.pick(OWN).given():
+    if not wanted.given():
         environment.restore_import_environment(keep_level="tensorflow" in sys.modules)
         guard.loglevel = "info"
-    text = f"Settings are reset to {wanted.words()}." if wanted.given() else "Settings are reset."
+    text = f"Settings are reset to {base.words()}." if base.given() else "Settings are reset."
     return f"{text}\n{_fixed(late)} {_workers_only(Settings())}" if late else text
 
 
@@ -257,7 +272,7 @@ def describe() -> str:
 def adopt_defaults() -> None:
     """Arms TFALLOC_DEFAULTS. No card is looked at until TensorFlow needs one."""
     try:
-        wanted = in_force().pick(OWN)
+        wanted = _own(in_force())
         if not wanted.given():
             return
         check(wanted)
