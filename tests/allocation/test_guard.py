@@ -174,6 +174,21 @@ def test_a_worker_is_capped_after_listing_devices_under_the_plans_mask(forker, n
     assert forker.run(source, new_machine().env).told == [{"1": 500 + 2048 - 768}]
 
 
+def test_allocate_in_a_worker_stays_on_the_workers_card(forker, new_machine):
+    source = """
+        from tfalloc_magic import allocate
+        from tfalloc_magic.allocation import claims, enforce
+        settings = parse("gpu=1 frac=0.75 growth=off")
+        claim = claims.claim_for_worker(settings, on_wait=print, cancelled=bool)
+        enforce.enforce(claim.plan, settings)
+        allocate(0, 0.125)
+        take(2)
+        tell(footprint())
+    """
+    output = forker.run(source, new_machine().env)
+    assert output.told == [{"1": 500 + 3072 - 768}] and "present worker" in output.notices[0]
+
+
 def test_a_tensorflow_without_the_private_names_is_reported(forker, new_machine):
     source = """
         del sys.modules["tensorflow.python.client.device_lib"]._pywrap_device_lib

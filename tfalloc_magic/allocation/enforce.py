@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from ..settings import Settings
@@ -18,6 +19,8 @@ def enforce(plan: Plan, settings: Settings, *, lasting: bool = False) -> None:
     `lasting` is for a script, as opposed to a worker that ends with its cell.
     """
     process.inherit(settings, lasting=lasting)
+    if plan.mask is not None:  # These are now the cards that the process was given.
+        os.environ[environment.MASK] = plan.mask
     environment.set_mask(plan.mask, pinned=True)
     guard.plan, guard.threads = plan, settings.threads
     guard.loglevel = environment.log_level(settings)
