@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NOTICE = re.compile(r"^tfalloc: (.*)\n?", re.MULTILINE)
+# These do not explain a difference in the cell that shows them.
+_BESIDE_THE_POINT = re.compile("on the CPU|No GPU|did not come back", re.IGNORECASE)
 _UNIT = r"(?:[nuµμm]?s|sec|seconds?|min)\b"
+_KERNEL = r"runpy|ipykernel\w*|traitlets|tornado|asyncio|IPython|tfalloc_magic/workers"
 _INCIDENTAL = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (
@@ -16,8 +19,13 @@ _INCIDENTAL = [
         (r"^WARNING: All log messages before absl::InitializeLog.*\n?", ""),
         # A difference of two clock readings, printed with no unit.
         (r"(?i)\b((?:time|took|elapsed|execution)\b[^\n\d]{0,30})\d+\.\d{10,}", r"\1TIME"),
+        # A progress bar that a callback's line cut short shows whichever step was last drawn.
+        (r"^ *(\d+)/(?!\1 )\d+ [━\[].*\n?", ""),
         (r"0x[0-9a-f]{6,}", "ADDRESS"),
         (r"/tmp/[\w./-]*|\btmp\w{8}\b", "TEMPORARY"),
+        # In a printed traceback: the kernel's own frames, and lines moved down by the magic's.
+        (rf'^ *File "[^"]*\b(?:{_KERNEL})\b[^"]*", line \d+.*\n?', ""),
+        (r'(TEMPORARY(?:", line |:))\d+', r"\1N"),
         (r"\bIn ?\[\d+\]", "In[]"),
         (r"(__inference_\w*?|__forward_\w*?)_\d+\b", r"\1_ADDRESS"),
         (r"\b\d{8}-\d{6}\b|\b\d\d?:\d\d(:\d\d(\.\d+)?)?\b", "TIME"),
@@ -74,7 +82,7 @@ def _errors(outputs):
 def _said(outputs):
     """Notices, and the errors with which a placeholder explains itself."""
     said = _NOTICE.findall(_COLOUR.sub("", _stream(outputs, "stderr")))
-    said = [text for text in said if not re.search("on the CPU|No GPU", text, re.IGNORECASE)]
+    said = [text for text in said if not _BESIDE_THE_POINT.search(text)]
     return said + [
         error["evalue"] for error in _errors(outputs) if "tf_isolated" in error["evalue"]
     ]
@@ -92,7 +100,7 @@ def cells(sources, ordinary, other):
             reason = f"said why: {said[0]}"
         elif diff and earlier:
             reason = f"follows from cell {max(earlier)}, which said why"
-        bound = re.findall(r"^\s*([\w, ]+?) *=(?!=)", source, re.MULTILINE)
+        bound = re.findall(r"^\s*([][()*\w, ]+?) *=(?!=)", source, re.MULTILINE)
         for name in re.findall(r"\w+", " ".join(bound)):
             if reason:
                 explained[name] = number

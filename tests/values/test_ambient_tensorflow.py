@@ -19,6 +19,8 @@ def test_options_go_on_and_can_be_undone(tf_nb):
     assert_same(
         tf_nb,
         """
+        cpu, logical = tf.config.list_physical_devices()[0], tf.config.LogicalDeviceConfiguration()
+        tf.config.set_logical_device_configuration(cpu, [logical] * 2)
         keras.mixed_precision.set_global_policy("float64")
         keras.backend.set_floatx("float64")
         tf.config.run_functions_eagerly(True)
@@ -29,6 +31,7 @@ def test_options_go_on_and_can_be_undone(tf_nb):
         def report():
             print(keras.layers.Dense(1).compute_dtype, keras.backend.floatx(), tf.ones((1, 2)).T)
             print(tf.config.functions_run_eagerly(), tf.get_logger().level)
+            print(tf.config.list_logical_devices())
             print(tf.config.experimental.tensor_float_32_execution_enabled())
         ---
         report()

@@ -83,6 +83,20 @@ def _set_graph_mode(tf: Any, on: bool) -> None:
         tf.compat.v1.disable_eager_execution()
 
 
+def _cpu() -> Any:
+    return _module("eager.context").PhysicalDevice("/physical_device:CPU:0", "CPU")
+
+
+def _split_cpu(tf: Any, count: int | None) -> None:
+    """This is how a notebook tries a distribution strategy without several cards."""
+    context = _context()
+    if context._context_handle is not None:
+        raise RuntimeError("TensorFlow has already started")
+    context._virtual_device_map.pop(_cpu(), None)
+    if count:
+        context._virtual_device_map[_cpu()] = [tf.config.LogicalDeviceConfiguration()] * count
+
+
 def _either(on: str, off: str) -> Callable[[Any, bool], object]:
     return lambda tf, is_on: getattr(tf.debugging, on if is_on else off)()
 
@@ -132,6 +146,9 @@ _OPTIONS = {
     "AutoGraph verbosity": _Option(
         lambda _: _module("autograph.utils.ag_logging").verbosity_level,
         lambda tf, level: tf.autograph.set_verbosity(level),
+    ),
+    "logical CPUs": _Option(
+        lambda _: len(_context()._virtual_device_map.get(_cpu(), ())) or None, _split_cpu
     ),
     "NumPy behaviour": _Option(_numpy_behaviour, _set_numpy_behaviour),
 }
