@@ -238,7 +238,7 @@ class Notebook:
     def quiet(self, source, **options):
         """An isolated cell that gives no notice. Returns what it printed."""
         trip = self.isolated(source, **options)
-        assert trip.notices == []
+        assert trip.notices == [], trip.notices
         return trip.stdout
 
     def call(self, expression):

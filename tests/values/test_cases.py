@@ -16,6 +16,12 @@ def predict(model): print(model.predict(np.ones((1, 2)), verbose=0))
 """
 
 
+@pytest.fixture
+def kernel(kernel):
+    kernel.ok("%tfalloc gpu=none")  # Or the first cell would say why it runs on the CPU.
+    return kernel
+
+
 @pytest.mark.core
 def test_a_returning_instance_leaves_its_class_on_the_live_namespace(kernel):
     kernel.ok("scale = 1\nclass C:\n    def f(self): return scale")
@@ -37,6 +43,15 @@ def test_magics_and_the_shell_see_variables_and_history(kernel):
     assert "1 two" in result.stdout
     assert "unused" in result.stdout
     assert kernel.eval("z") == 2
+
+
+def test_a_figure_comes_back_without_being_drawn_again(kernel):
+    source = "import matplotlib.pyplot as plt; fig, ax = plt.subplots(); ax.plot([2, 1])"
+    result = kernel.isolated(source)
+    later = kernel.ok("assert ax.figure is fig"), kernel.isolated("ax.set_title('mine');")
+    images = [sum("image/png" in data for data in r.displays) for r in (result, *later)]
+    assert (images, result.stderr) == ([1, 0, 0], "")
+    assert kernel.eval("fig.axes[0].get_title()") == "mine"
 
 
 def test_a_result_over_4_gib_is_intact_and_leaves_no_file(kernel):

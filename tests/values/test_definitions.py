@@ -69,6 +69,14 @@ T = typing.TypeVar('T')
 class Point:
     x: int
     tags: tuple = dataclasses.field(default_factory=tuple)
+@dataclasses.dataclass(slots=True)
+class Run:
+    count: typing.ClassVar[int] = 0
+    seed: dataclasses.InitVar[int]
+    size: int = dataclasses.field(init=False, default=2)
+    name: str = dataclasses.field(kw_only=True, default='n')
+    def __post_init__(self, seed): self.size *= seed
+    def __repr__(self): return f'{self.name}{self.size}'
 class Colour(enum.Enum):
     RED = 1
     BLUE = 2
@@ -115,6 +123,10 @@ assert point == dataclasses.replace(Point(2), x=1) < Point(2)
 assert dataclasses.asdict(point) == {'x': 1, 'tags': ()}
 assert dataclasses.fields(Point)[0].default is dataclasses.MISSING
 assert colour is Colour.AZURE is Colour(2) and colour.shout() == 'BLUE!' and len(Colour) == 2
+assert (repr(Run(3, name='m')), repr(point), repr(pair)) == ('m6', 'Point(x=1, tags=())', 'Pair(a=[1], b=2)')
+try: point.other = 1
+except dataclasses.FrozenInstanceError: pass
+else: raise AssertionError
 assert bits == 3 and Bits.A in bits
 assert pair._replace(b=3) == Pair([1], 3) and typed.a == 1 and type(typed) is Typed
 assert slotted.b() == 2 and not hasattr(slotted, 'a') and not hasattr(slotted, '__dict__')

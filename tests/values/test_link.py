@@ -146,6 +146,11 @@ def test_harmless_leftovers_make_no_noise(nb):
     nb.quiet("""
         import threading
         with open('f.txt', 'w') as f: f.write('x')
+        import concurrent.futures, csv, sys
+        with open('f.txt') as g: reader = csv.DictReader(g)
+        with concurrent.futures.ThreadPoolExecutor() as pool: pool.submit(int)
+        try: 1 / 0
+        except Exception: info = sys.exc_info()
         lock = threading.Lock()
         spent = (i for i in 'a'); list(spent)
         thread = threading.Thread(target=print); thread.start(); thread.join()
@@ -153,8 +158,18 @@ def test_harmless_leftovers_make_no_noise(nb):
     assert nb.eval("(f.closed, f.name, lock.acquire(), list(spent))") == (True, "f.txt", True, [])
 
 
+def test_an_object_with_state_in_c_is_refused_and_not_emptied(nb):
+    trip = nb.isolated("import re; found = re.match('a', 'a')")
+    assert trip.notices[0].startswith("found (Match) did not come back: it cannot be pickled")
+
+
+def test_an_archive_of_arrays_is_opened_again(nb):
+    nb.quiet("import numpy as np; np.savez('a', x=[1]); archive = np.load('a.npz')")
+    assert nb.quiet("print(archive['x'])") == "[1]\n"
+
+
 def test_a_library_object_with_a_missing_part_is_named_as_a_whole(nb):
-    trip = nb.isolated("import csv, logging; handler = logging.FileHandler('x.log')")
+    trip = nb.isolated("import logging; handler = logging.FileHandler('x.log')")
     assert len(trip.notices) == 1
     assert trip.notices[0].startswith("handler (FileHandler) did not come back: it holds a")
 

@@ -61,6 +61,14 @@ def test_the_users_modules_are_current_in_each_worker(nb, tmp_path):
         assert nb.quiet("print(helper.RATE, helper.f())", keep=True) == f"{version} {version}\n"
 
 
+def test_a_function_from_the_users_module_sees_that_modules_variables(nb, tmp_path):
+    (tmp_path / "config.py").write_text("PARAMS = {'rate': 1}\ndef rate(): return PARAMS['rate']")
+    nb.run("from config import PARAMS, rate; PARAMS['rate'] = 2")
+    assert nb.quiet("print(rate())") == "2\n"
+    assert nb.quiet("PARAMS['rate'] = 3; print(rate())") == "3\n"
+    assert nb.eval("rate()") == 3
+
+
 def test_a_module_that_only_workers_imported_follows_its_file(nb, tmp_path):
     (tmp_path / "helper.py").write_text("RATE = 1")
     nb.quiet("import helper; helper.RATE = 2")

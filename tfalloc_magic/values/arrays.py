@@ -31,6 +31,13 @@ class TensorArray(np.ndarray):
         # A reduction gives a number, as on any array. Arithmetic on a scalar tensor does not.
         return array[()] if array.ndim == 0 and self.ndim else array.view(type(self))
 
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = super().__array_function__(func, types, args, kwargs)
+        return np.asarray(result) if isinstance(result, TensorArray) else result  # As for a tensor.
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __hash__(self) -> int:  # type: ignore[override]
         if self.ndim:
             raise TypeError("unhashable type: 'numpy.ndarray'")

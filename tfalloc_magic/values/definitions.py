@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from importlib.util import MAGIC_NUMBER
 from typing import Any
 
-from . import modules, reads
+from . import generated, modules, reads
 from .notices import CannotTravel
 from .records import FROZEN, Label, Reduction
 
@@ -144,6 +144,19 @@ def reduce_function(function: types.FunctionType, namespace: dict[str, Any]) -> 
     )
 
 
+_twins: dict[int, types.FunctionType] = {}
+
+
+def twin(function: types.FunctionType) -> types.FunctionType:
+    """Each Keras layer has lambdas of its own that hold nothing. One of each serves them all."""
+    holds = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+    if holds or modules.package_of(function.__globals__.get("__name__")) not in modules.FRAMEWORKS:
+        return function
+    if function.__name__ != "<lambda>" or vars(function):
+        return function
+    return _twins.setdefault(id(function.__code__), function)
+
+
 def _make_function(code: types.CodeType, home: Any, closure: Any) -> types.FunctionType:
     if home is None:
         home = {"__builtins__": builtins}
@@ -188,6 +201,7 @@ def _members(cls: type) -> dict[str, Any]:
         for key, value in vars(cls).items()
         if key not in _BOOKKEEPING
         and not (isinstance(value, _DESCRIPTORS) and value.__objclass__ is cls)
+        and not generated.is_generated(cls, value)
     }
     if isinstance(cls, enum.EnumMeta):
         return {
@@ -258,3 +272,4 @@ def _fill_class(cls: type, state: tuple[dict[str, Any], list[dict[str, Any]]]) -
         type.__setattr__(cls, key, value)
     for member, attributes in zip(_enum_members(cls), enum_states, strict=True):
         vars(member).update(attributes)
+    generated.regenerate(cls)

@@ -84,10 +84,12 @@ def _sole_owned(parents: list[Any]) -> tuple[list[Any], bool]:
     all_data = True
     while parents:
         children, counts, found = _referent_counts(parents)
-        sole = [child for child, count in zip(children, counts, strict=True) if count <= _SOLE]
-        all_data = all_data and found <= _DATA and len(sole) == len(children)
-        owned += sole
-        parents = [child for child in sole if type(child) in _NESTING]
+        if children and max(counts) > _SOLE:
+            all_data = False
+            children = [c for c, count in zip(children, counts, strict=True) if count <= _SOLE]
+        all_data = all_data and found <= _DATA
+        owned += children
+        parents = [child for child in children if type(child) in _NESTING]
     return owned, all_data
 
 
@@ -98,6 +100,10 @@ def _label(cls: type) -> Label:
 
 def _identity(value: Any) -> Any:
     return value
+
+
+def _make_path(text: str) -> pathlib.Path:
+    return pathlib.Path(text)
 
 
 def _running_shell() -> Any:
@@ -281,7 +287,7 @@ class _Writer:
         attributes = instances.attributes_of(obj)
         # Depending on the version of Python, the object or its dict holds the attributes.
         owned = _sole_owned([obj, attributes] if type(attributes) is dict else [obj])[0]
-        self._allow(child for child in owned if type(child) in _CONTAINERS)
+        self._allow(child for child in owned if _is_container(type(child)))
 
     def inline_temporaries(self, plan: Reduction) -> None:
         """What a reducer has just made would be a new object, and a change, every time."""
@@ -292,10 +298,11 @@ class _Writer:
         )
 
     def _allow(self, objects: Iterable[Any]) -> None:
-        self.inline.update((id(obj), obj) for obj in objects)
+        for obj in objects:
+            self.inline[id(obj)] = obj
 
     def link(self, obj: Any) -> int:
-        obj = canonical(obj)
+        obj = definitions.twin(obj) if type(obj) is types.FunctionType else canonical(obj)
         place = self._places.setdefault(id(obj), len(self.links))
         if place == len(self.links):
             self.links.append(obj)
@@ -330,6 +337,12 @@ class _Writer:
         return False
 
 
+@per_class
+def _is_container(cls: type) -> bool:
+    return cls in _CONTAINERS or kinds.is_tracked_container(cls)
+
+
+@per_class
 def _must_be_linked(cls: type) -> bool:
     return issubclass(cls, _ALWAYS_LINKED) or kinds.is_foreign(cls)
 
@@ -352,6 +365,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if cls is pathlib.PosixPath:  # Its module differs between versions of Python.
+            return _make_path, (str(obj),)
         if cls in _VALUES or issubclass(cls, _BY_NAME):
             return NotImplemented
         if issubclass(cls, np.generic | np.dtype):

@@ -25,6 +25,7 @@ class Delivery:
         self._loader = Loader(ledger.in_worker, give_up=ledger.in_worker, keep_own=keep_own)
         self._waker = self._loader if ledger.in_worker else Loader(awake=True)
         self._records: dict[Entry, Record] = {}
+        self._resting_there: set[Entry] = set()
         self._updates: list[tuple[Entry, Record]] = []
         self._replaced: list[tuple[Entry, Any]] = []
         self._read(self.message.pop("records"), payload)
@@ -32,7 +33,7 @@ class Delivery:
     def _read(self, rows: list[Any], payload: list[memoryview]) -> None:
         ledger, remaining = self._ledger, iter(payload)
         ledger.catch_up()
-        for key, fields, _, count, replaced in rows:
+        for key, fields, _, count, replaced, was_resting in rows:
             content = Content._make(fields)
             record = Record(content, [], list(itertools.islice(remaining, count)))
             entry = ledger.by_key.get(key)
@@ -50,19 +51,21 @@ class Delivery:
                 self._updates.append((entry, record))
             entry.scattered = entry.scattered or bool(content.flags & SCATTERED)
             self._records[entry] = record
-        for (_, _, keys, _, _), record in zip(rows, self._records.values(), strict=True):
+            if was_resting:
+                self._resting_there.add(entry)
+        for (_, _, keys, *_), record in zip(rows, self._records.values(), strict=True):
             record.links = [ledger.by_key[key].obj for key in keys]
 
     def value(self, key: int, name: str = "") -> Any:
         """A failure to build it is told under `name`."""
-        loader, before = self._loader, len(self._loader.failed)
+        loader, before = self._loader, len(self._loader.problems)
         with loader.working():
             value = loader.load(self._ledger.by_key[key].obj)
-        if name and len(loader.failed) > before:
+        if name and len(loader.problems) > before:
             whole = type(value) is Placeholder or type(canonical(value)) is Record
             outcome = "did not arrive" if self._ledger.in_worker else "stays parked"
             subject = name if whole else f"A part of {name}"
-            self.notices.append(f"{subject} {outcome}: {loader.failed[before].problem}.")
+            self.notices.append(f"{subject} {outcome}: {loader.problems[before]}.")
         return value
 
     def values(self, keys: dict[str, int]) -> dict[str, Any]:
@@ -103,8 +106,8 @@ class Delivery:
         if foreign:
             with self._waker.working():
                 loading.wake(self._waker, [*parts, *replaced])
-        for record in self._waker.failed[:1]:
-            self.notices.append(f"A {record.content.label} stays parked: {record.problem}.")
+        for problem in self._waker.problems[:1]:
+            self.notices.append(f"A new part of an object in the kernel stays parked: {problem}.")
         return self._waker.built + foreign
 
     def _replace(self) -> dict[int, Any]:
@@ -156,7 +159,9 @@ class Delivery:
                 or (flags & TENSOR and self._ledger.in_worker)
             ):
                 entry.freeze()
-            elif flags & (FROZEN | FOREIGN) and not (flags & TENSOR) and not relabelled:
+            elif relabelled or flags & TENSOR:
+                rebuilt.append(entry)
+            elif flags & (FROZEN | FOREIGN) or entry in self._resting_there:
                 # Reading a model back would cost more than a change that is reported in vain.
                 entry.agree(record)
             else:

@@ -191,18 +191,19 @@ class KernelLink:
         for usage in map(reads.of_source, sources):
             bound |= {name for name in usage.binds if _is_variable(name, None)}
             changed |= {name for name in usage.touches if _can_change(current.get(name))}
-            reached = gather(Survey(Ledger(self.namespace, False)), _code(current), usage.reads)
-            names = usage.reads.union(*(reads_of(current[name]) for name in reached))
-            changed |= {name for name in names if type(current.get(name)) is Parked}
+            reached = _through_functions(usage.reads, current)
+            changed |= {name for name in reached if type(current.get(name)) is Parked}
         return sorted(bound - set(current)), sorted((bound | changed) & set(current))
 
 
-def _code(variables: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in variables.items() if type(value) is types.FunctionType}
-
-
-def reads_of(function: types.FunctionType) -> tuple[str, ...]:
-    return reads.of_code(function.__code__)[0]
+def _through_functions(names: set[str], variables: dict[str, Any]) -> set[str]:
+    found, pending = set(names), list(names)
+    while pending:
+        value = variables.get(pending.pop())
+        if type(value) is types.FunctionType:
+            pending += set(reads.of_code(value.__code__)[0]) - found
+            found.update(pending)
+    return found
 
 
 def _can_change(value: Any) -> bool:
@@ -253,7 +254,10 @@ class WorkerLink:
             self._agreed[name] = value
 
     def remember(self, value: Any) -> None:
-        self._last = value
+        """Except for what `plt.plot` returns, which would bring its whole figure for nothing."""
+        items = value[:3] if type(value) in (list, tuple) else [value]
+        packages = {modules.package_of(type(item).__module__) for item in items}
+        self._last = None if packages & {"matplotlib", "mpl_toolkits", "seaborn"} else value
 
     def send(self, only: Collection[str] | None = None, final: bool = True) -> Parcel:
         current = _variables(self.namespace)

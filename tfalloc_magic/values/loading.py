@@ -59,7 +59,7 @@ class Loader:
     def __init__(self, awake: bool, give_up: bool = False, keep_own: bool = False) -> None:
         self.awake = awake
         self.built: list[Record] = []
-        self.failed: list[Record] = []
+        self.problems: list[str] = []
         self._give_up = give_up
         self._own = definitions.known_classes() if keep_own else set()
         self._resting: set[Record] = set()
@@ -79,7 +79,10 @@ class Loader:
         while self._finishers:
             steps, self._finishers[:] = list(self._finishers), []
             for step in steps:
-                step()
+                try:
+                    step()
+                except Exception as error:
+                    self.problems.append(explain(error))
 
     def release(self) -> None:
         """Drops the bytes of what has been built."""
@@ -161,7 +164,7 @@ class Loader:
 
     def _fail(self, record: Record, why: str) -> None:
         record.value, record.problem = UNSET, why
-        self.failed.append(record)
+        self.problems.append(why)
         if self._give_up:
             record.value = make_placeholder(str(record.content.label or "value"), why, {})
         else:
@@ -197,26 +200,20 @@ def _main() -> dict[str, Any]:
     return getattr(sys.modules.get("__main__"), "__dict__", {})
 
 
-def wake(loader: Loader, things: Iterable[Any]) -> bool:
-    """Builds these, and the parked values in the ordinary objects that they hold.
+def wake(loader: Loader, things: Iterable[Any]) -> None:
+    """Builds these, and the parked values in the ordinary objects that they hold."""
+    loader.build(obj for obj, _ in aliases.reachable(things, skip=_main()))
 
-    Returns whether any stand-in is now out of date.
-    """
-    records = aliases.reachable(things, skip=_main())
-    dormant = [obj for obj, _ in records if type(obj) is Record and obj.value is UNSET]
-    loader.build(dormant)
-    return any(record.stand_in and record.stand_in() is not None for record in loader.built)
+
+def _live(obj: Any) -> Any:
+    if type(obj) in STAND_INS and obj._record.value is not UNSET:
+        return obj._record.value
+    return obj
 
 
 def retire_stand_ins(roots: list[Any]) -> None:
     """Replaces the stand-ins of values that have been built."""
-
-    def live(obj: Any) -> Any:
-        if type(obj) in STAND_INS and obj._record.value is not UNSET:
-            return obj._record.value
-        return obj
-
-    aliases.redirect(roots, live)
+    aliases.redirect(roots, _live)
 
 
 def unpark(record: Record) -> Any:
@@ -227,16 +224,22 @@ def unpark(record: Record) -> Any:
     try:
         with loader.working():
             wake(loader, [record])
-        if loader.failed:
+        if loader.problems:
             failure = ImportError if record.content.flags & IMPORT else TravelError
-            raise failure(f"{record.content.label} cannot be loaded: {loader.failed[0].problem}")
+            raise failure(f"{record.content.label} cannot be loaded: {loader.problems[0]}")
     except BaseException:
         for built in loader.built:
             built.value = UNSET
         raise
     held = [link for built in loader.built for link in built.links]
     loader.release()
-    retire_stand_ins([_main(), *held])
+    if record.content.flags & IMPORT:  # Its stand-in works as well, so there is no need to search.
+        main = _main()
+        main.update(
+            {name: _live(main[name]) for name in list(main) if type(main[name]) in STAND_INS}
+        )
+    else:
+        retire_stand_ins([_main(), *held])
     return record.value
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -17,7 +18,9 @@ from .notices import CannotTravel
 from .records import FROZEN, IMPORT, MODULE, Label, Reduction
 
 FRAMEWORKS = frozenset({"tensorflow", "keras", "tf_keras"})
-_DATA = (type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set)
+_DATA = {type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set}
+# Names that every version of Python has, for those that only some have.
+_PORTABLE = {"pathlib._local": "pathlib", "enum.EnumType": "EnumMeta"}
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 
 # Submodules that workers have imported. `import a.b` binds only `a`, so nothing else tells.
@@ -30,26 +33,28 @@ class Blocked(BaseException):
     """An import would load TensorFlow. Not an Exception, which libraries would swallow."""
 
 
-class _Guard:
-    def __init__(self) -> None:
-        self.thread: int | None = threading.get_ident()
+class _Guard(threading.local):
+    active = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name in FRAMEWORKS and threading.get_ident() == self.thread:
+        if self.active and name in FRAMEWORKS:
             raise Blocked(name)
+
+
+_guard = _Guard()
 
 
 @contextlib.contextmanager
 def keeping_tensorflow_out() -> Iterator[None]:
     """In this thread, an import of TensorFlow raises Blocked unless it is already loaded."""
-    guard = _Guard()
-    if "tensorflow" not in sys.modules:
-        sys.meta_path.insert(0, guard)
+    # It is never taken out again: another thread's import would then skip a finder.
+    if _guard not in sys.meta_path:
+        sys.meta_path.insert(0, _guard)
+    before, _guard.active = _guard.active, "tensorflow" not in sys.modules
     try:
         yield
     finally:
-        with contextlib.suppress(ValueError):
-            sys.meta_path.remove(guard)
+        _guard.active = before
 
 
 def package_of(name: object) -> str:
@@ -63,8 +68,10 @@ def is_always_there(name: object) -> bool:
 
 def is_users(module: ModuleType | None) -> bool:
     """Whether it comes from a working folder and not from an installed package."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    if module is None or not isinstance(file, str) or not file.endswith(".py"):
+    if type(module) is not ModuleType:  # Asking a lazy module for anything would load it.
+        return False
+    file = vars(module).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py"):
         return False
     installed = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD)
     return not installed and package_of(module.__name__) not in (*FRAMEWORKS, "tfalloc_magic")
@@ -73,8 +80,7 @@ def is_users(module: ModuleType | None) -> bool:
 def load(name: str) -> ModuleType:
     if name in sys.modules:
         return importlib.import_module(name)
-    guarded = (f for f in sys.meta_path if isinstance(f, _Guard))
-    if name in _load_tensorflow and any(f.thread == threading.get_ident() for f in guarded):
+    if name in _load_tensorflow and _guard.active:
         raise Blocked(name)
     before = set(sys.modules)
     try:
@@ -111,8 +117,9 @@ def name_of(obj: Any) -> tuple[str, str] | None:
     if getattr(module, "__spec__", None) is None and not hasattr(module, "__file__"):
         return None
     if isinstance(path, str) and "<locals>" not in path:
+        name, path = _PORTABLE.get(name, name), _PORTABLE.get(f"{name}.{path}", path)
         with contextlib.suppress(Exception):
-            if functools.reduce(getattr, path.split("."), module) is obj:
+            if functools.reduce(getattr, path.split("."), sys.modules[name]) is obj:
                 return name, path
     return member_name(name, obj)
 
@@ -123,7 +130,14 @@ def member_name(module: str, obj: Any) -> tuple[str, str] | None:
 
 
 def by_name(module: str, path: str) -> Reduction:
-    return Reduction(find, (module, path), flags=FROZEN | IMPORT, label=Label(f"{module}.{path}"))
+    plan = Reduction(find, (module, path), flags=FROZEN | IMPORT, label=Label(f"{module}.{path}"))
+    if is_users(sys.modules.get(module)):  # It may read its module's variables.
+        return plan._replace(fill=_bring_along, state=sys.modules[module])
+    return plan
+
+
+def _bring_along(member: object, module: object) -> None:
+    """Being linked is enough for the module to be loaded."""
 
 
 def reduce_module(module: ModuleType) -> Reduction:
@@ -138,9 +152,19 @@ def reduce_module(module: ModuleType) -> Reduction:
     if name == "__main__" or not is_users(module):
         return Reduction(_import_with_submodules, (name,), flags=flags | FROZEN, label=label)
     # `config.RATE = 3` must be seen on the other side, and so must a reload.
-    data = {k: v for k, v in vars(module).items() if type(v) in _DATA and not k.startswith("__")}
+    data = {k: v for k, v in vars(module).items() if not k.startswith("__") and _is_data(v)}
     state = _file_stamp(module), _reloads(module), data
     return Reduction(_import_with_submodules, (name,), _fill_module, state, flags, label)
+
+
+def _is_data(value: object) -> bool:
+    level = [value]
+    for _ in range(20):  # Anything deeper is taken for a cycle.
+        if not _DATA.issuperset(map(type, level)):
+            return False
+        if not (level := gc.get_referents(*level)):
+            return True
+    return False
 
 
 def _can_be_imported(name: str) -> bool:
@@ -177,8 +201,15 @@ def _fill_module(module: ModuleType, state: tuple[int, int, dict[str, Any]]) -> 
     if module.__name__ in _specs and reloads > _reloads(module):
         importlib.reload(module)
     _specs[module.__name__] = module.__spec__, reloads
-    if stamp == _file_stamp(module):  # Otherwise the file has been edited since, and it wins.
-        vars(module).update(data)
+    if stamp != _file_stamp(module):  # The file has been edited since, and it wins.
+        return
+    own = vars(module)
+    moved = {id(own[k]): v for k, v in data.items() if type(own.get(k)) in (list, dict, set)}
+    # `from config import PARAMS` in another module must go on naming the same object.
+    for other in filter(is_users, list(sys.modules.values()) if moved else ()):
+        if other.__name__ != "__main__":
+            vars(other).update({k: moved[id(v)] for k, v in vars(other).items() if id(v) in moved})
+    own.update(data)
 
 
 def submodules_used(roots: Iterable[str], words: Collection[str]) -> list[str]:

@@ -11,7 +11,18 @@ from .buffers import SharedBuffers
 from .encoding import Encoder
 from .ledger import CHANGED, RELABELLED, REPLACED, SAME, Entry, Ledger
 from .parcel import Parcel
-from .records import ARRAY, CONTAINER, FAILED, FOREIGN, FROZEN, IMPORT, MODULE, WHOLE, Record
+from .records import (
+    ARRAY,
+    CONTAINER,
+    FAILED,
+    FOREIGN,
+    FROZEN,
+    IMPORT,
+    MODULE,
+    TOLERANT,
+    WHOLE,
+    Record,
+)
 
 
 class Survey:
@@ -131,10 +142,13 @@ class Survey:
                 flags = self._flags(parent)
                 if parent in seen or parent not in self._notes:
                     continue
-                vital = flags & FOREIGN and self._flags(entry) & FAILED
-                if flags & WHOLE or (vital and entry in self._needs(parent)):
+                vital = self._flags(entry) & FAILED and not flags & TOLERANT
+                # A closed file or the like is not missed, even by a library's object.
+                if (flags & WHOLE and self._notes[cause]) or (
+                    vital and entry in self._needs(parent)
+                ):
                     self._fail(parent, cause)
-                elif not flags & CONTAINER:
+                elif not flags & (CONTAINER | TOLERANT):
                     continue
                 seen.add(parent)
                 stack.append((parent, cause))
@@ -236,7 +250,8 @@ class Survey:
             record = self._records[entry]
             keys = [part.key for part in self.links[entry]]
             data = [] if entry.shared and self._states[entry] == RELABELLED else record.buffers
-            rows.append((entry.key, tuple(record.content), keys, len(data), self.replaced(entry)))
+            traits = self.replaced(entry), record is entry.obj
+            rows.append((entry.key, tuple(record.content), keys, len(data), *traits))
             payload += data
         parcel, own = buffers.pack({**message, "records": rows}, payload, shared)
         if not lasting:

@@ -56,7 +56,8 @@ def same_as_in_one_process(tf_nb, *cells):
     single.run("import numpy as np, tensorflow as tf; from tensorflow import keras")
     expected = [single.run(cell) for cell in cells]
     single.close()
-    assert [tf_nb.quiet(cell) for cell in cells] == expected
+    for cell, printed in zip(cells, expected, strict=True):
+        assert tf_nb.quiet(cell) == printed
     return "".join(expected)
 
 
@@ -70,6 +71,8 @@ def test_training_continues_bit_for_bit(tf_nb, kind):
 
 def test_dropout_goes_on_with_its_random_stream(tf_nb):
     build = """
+        if hasattr(keras.backend, 'experimental'):  # Keras 2, as its notice advises.
+            keras.backend.experimental.enable_tf_random_generator(); keras.utils.set_random_seed(1)
         model = keras.Sequential([keras.layers.Dense(8), keras.layers.Dropout(.5), keras.layers.Dense(1)])
         rate = keras.optimizers.schedules.ExponentialDecay(.1, 2, .5)
         optimizer = keras.optimizers.AdamW(rate); model.compile(optimizer, 'mse')
@@ -117,7 +120,7 @@ def test_a_model_can_be_saved_exported_and_checkpointed_after_parking(tf_nb):
         "path = checkpoint.save('c'); before = model(x).numpy(); model.save('m.keras')",
         FIT,
         "checkpoint.restore(path).assert_existing_objects_matched()\n"
-        "import contextlib\nwith contextlib.redirect_stdout(None): model.export('exported')",
+        "import contextlib, io\nwith contextlib.redirect_stdout(io.StringIO()): model.export('exported')",
         "print(path, [(m(x).numpy() == before).all() for m in (model, keras.models.load_model('m.keras'))])"
         "\n(lambda m: print(np.allclose(m.serve(x), before)))(tf.saved_model.load('exported'))",
     )

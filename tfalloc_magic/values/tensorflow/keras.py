@@ -13,7 +13,9 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
+from ..notices import inexact
 from ..records import Label, finish_later, per_class
 from .variables import exported_id, imported_id
 
@@ -37,8 +39,9 @@ def before_leaving(obj: Any, attributes: Attributes) -> None:
     """Edits a copy of the object's attributes."""
     kinds = lineage(type(obj))
     if "Model" in kinds:
-        attributes.update({name: None for name in _TRACED if name in attributes})
-        _untrack(attributes, _TRACED)
+        _drop_traces(attributes)
+        if "train_tf_function" in attributes and obj.train_function is not None:
+            _note_seeded_ops(obj)
     if "Function" in kinds and "_nodes" in attributes:  # Keras 3: "<id of operation>_ib-<index>"
         operations = {str(id(operation)): operation for operation in attributes["_operations"]}
         keys = sorted(key.partition("_ib-")[::2] for key in attributes["_nodes"])
@@ -73,6 +76,31 @@ def after_arriving(obj: Any, attributes: Attributes) -> None:
         finish_later(functools.partial(_count_tensors, obj))
     if kinds & _OPTIMIZERS:
         _rekey(attributes, attributes.pop(_TABLES), imported_id)
+
+
+def _drop_traces(attributes: Attributes) -> None:
+    traced = {id(attributes[name]) for name in _TRACED if attributes.get(name) is not None}
+    attributes.update({name: None for name in _TRACED if name in attributes})
+    _untrack(attributes, _TRACED)
+    if traced and (counts := attributes.get("_obj_reference_counts_dict")):  # Keras 2
+        attributes["_obj_reference_counts_dict"] = kept = type(counts)()
+        kept.update((value, count) for value, count in counts.items() if id(value) not in traced)
+
+
+def _draws(layer: Attributes) -> bool:
+    return any(layer.get(name) for name in ("rate", "stddev", "dropout", "recurrent_dropout"))
+
+
+def _note_seeded_ops(model: Any) -> None:
+    """Keras 2 keeps a layer's random stream inside the traced op, where it cannot be read."""
+    layers = [layer for layer in model._flatten_layers() if _draws(vars(layer))]
+    generators = (vars(layer).get("_random_generator") for layer in layers)
+    in_op = any(getattr(one, "_rng_type", None) == "legacy_stateful" for one in generators)
+    if in_op and context.global_seed() is not None:
+        inexact(
+            "its seeded random layers, such as Dropout, start their sequence again in each worker. "
+            "Use `keep`, or call keras.backend.experimental.enable_tf_random_generator() first"
+        )
 
 
 def _untrack(attributes: Attributes, dropped: tuple[str, ...]) -> None:
@@ -115,7 +143,7 @@ def _index_tracker(tracker: Any) -> None:
 def _index_node(node: Any) -> None:
     """Keras 2 runs a functional model by the ids of its symbolic tensors."""
     node._keras_inputs_ids_and_indices = [
-        (str(id(node._flattened_arguments[index])), index)
+        (str(id(node._flat_arguments[index])), index)
         for _, index in node._keras_inputs_ids_and_indices
     ]
     node.flat_input_ids = [str(id(tensor)) for tensor in node._keras_inputs]

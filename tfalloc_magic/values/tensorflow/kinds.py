@@ -26,6 +26,10 @@ def is_small_value(cls: type) -> bool:
     return cls.__name__ in _SMALL_VALUES and is_foreign(cls)
 
 
+def is_tracked_container(cls: type) -> bool:
+    return cls.__name__ in ("TrackedList", "TrackedDict", "TrackedSet") and is_foreign(cls)
+
+
 def public_name(obj: Any) -> tuple[str, str] | None:
     """For a function that a decorator has hidden from its own module."""
     if modules.package_of(getattr(obj, "__module__", "")) != "tensorflow":

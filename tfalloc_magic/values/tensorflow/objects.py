@@ -40,6 +40,9 @@ def _lineage(cls: type) -> tuple[str, ...]:
 
 def reduce(obj: Any) -> Reduction:
     cls = type(obj)
+    if kinds.is_tracked_container(cls):  # Most of a model's objects, so they come first.
+        plan = instances.reduce_structure(obj)
+        return Reduction(plan.make, plan.args, plan.fill, plan.state, FOREIGN)
     if issubclass(cls, tf.Tensor):
         return variables.reduce_tensor(obj)
     if kinds.is_small_value(cls) or issubclass(cls, enum.Enum | BaseException):
