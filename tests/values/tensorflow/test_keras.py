@@ -100,7 +100,7 @@ def test_shared_objects_stay_shared_across_names_and_cells(tf_nb):
     printed = same_as_in_one_process(
         tf_nb,
         "base = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)]); base.trainable = False",
-        "i = keras.Input((4,)); model = keras.Model(i, keras.layers.Dense(1)(base(i)))",
+        "i = keras.Input((4,), name='i'); model = keras.Model(i, keras.layers.Dense(1)(base(i)))",
         "base.trainable = True; kernel = base.layers[0].kernel",
         "kernel.assign(tf.ones((4, 3)))",
         "print(len(model.trainable_weights), model.layers[1] is base, model.get_weights()[0].sum())",
