@@ -118,7 +118,7 @@ def test_a_frame_is_updated_in_place_and_its_copies_are_not(nb):
     nb.run("""
         import pandas as pd
         n = 300_000
-        df = pd.DataFrame({'x': np.arange(n) * 1., 'day': pd.date_range('2020', periods=n, freq='s'),
+        df = pd.DataFrame({'x': np.arange(n) * 1., 'day': np.arange(n).astype('M8[s]'),
                            'kind': pd.Categorical(['a', 'b'] * (n // 2))})
         alias, copy, names = df, df.copy(), pd.Series(['a', 'b'])
     """)

@@ -30,7 +30,8 @@ def test_a_call_takes_its_globals_and_changes_nothing_in_the_caller(nb):
 
 def test_each_call_draws_its_own_random_numbers(nb):
     nb.run(
-        "import numpy as np, random; np.random.seed(0); f = lambda: (np.random.rand(), random.random())"
+        "import numpy as np, random; np.random.seed(0)\n"
+        "f = lambda: (np.random.rand(), random.random())"
     )
     draws = [(nb.call("f, (), {}"), nb.eval("result"))[1] for _ in range(2)]
     assert len({*draws[0], *draws[1]}) == 4

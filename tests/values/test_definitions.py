@@ -123,7 +123,7 @@ assert point == dataclasses.replace(Point(2), x=1) < Point(2)
 assert dataclasses.asdict(point) == {'x': 1, 'tags': ()}
 assert dataclasses.fields(Point)[0].default is dataclasses.MISSING
 assert colour is Colour.AZURE is Colour(2) and colour.shout() == 'BLUE!' and len(Colour) == 2
-assert (repr(Run(3, name='m')), repr(point), repr(pair)) == ('m6', 'Point(x=1, tags=())', 'Pair(a=[1], b=2)')
+assert f'{Run(3, name="m")} {point} {pair}' == 'm6 Point(x=1, tags=()) Pair(a=[1], b=2)'
 try: point.other = 1
 except dataclasses.FrozenInstanceError: pass
 else: raise AssertionError

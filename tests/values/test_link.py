@@ -96,7 +96,8 @@ def test_a_row_of_bulk_data_with_an_alias_stays_aliased(nb):
 def test_objects_with_state_of_their_own_go_on_where_they_were(nb):
     nb.run("""
         import io, itertools, random, numpy as np
-        def fresh(): return random.Random(1), np.random.default_rng(1), iter([1, 2, 3]), io.StringIO("abc")
+        def fresh():
+            return random.Random(1), np.random.default_rng(1), iter([1, 2, 3]), io.StringIO("abc")
         def draw(s): return s[0].random(), float(s[1].random()), next(s[2]), s[3].read(1)
         state, twin = fresh(), fresh()
         alias = list(state)
@@ -224,6 +225,6 @@ def test_everything_goes_in_once(nb):
 
 def test_what_a_dead_worker_took_with_it(nb):
     nb.run("old = 1; log = []; read = []")
-    nb.quiet("pass", keep=True)
+    nb.quiet("lines = (line for line in 'a')", keep=True)
     sources = ["new = 1; old = 2", "log.append(len(read))"]
-    assert nb.kernel.call("unreturned", sources) == (["new"], ["log", "old"])
+    assert nb.kernel.call("unreturned", sources) == (["lines", "new"], ["log", "old"])

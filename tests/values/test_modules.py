@@ -12,7 +12,8 @@ pytestmark = pytest.mark.core
 def test_imports_and_submodules_carry_over_in_both_directions(nb):
     nb.run("import xml.etree.ElementTree, json as j")
     nb.quiet("import email.mime.text, PIL.Image; from fractions import Fraction as F")
-    use = "print(xml.etree.ElementTree.XML('<a/>').tag, j.dumps(1), F(2, 4), PIL.Image.new('L', (1, 1)).size, email.mime.text.__name__)"
+    use = "print(xml.etree.ElementTree.XML('<a/>').tag, j.dumps(1), F(2, 4), "
+    use += "PIL.Image.new('L', (1, 1)).size, email.mime.text.__name__)"
     assert nb.quiet(use) == nb.run(use) == "a 1 1/2 (1, 1) email.mime.text\n"
     assert nb.eval("PIL is __import__('PIL')")
 

@@ -59,8 +59,12 @@ def test_unpark_builds_the_value_and_what_it_shares(new_notebook, tensorflow_ser
     )
     nb.run("model = model.unpark()")
     assert nb.run("print(model(np.ones((1, 511))).numpy().sum())") == total
-    assert nb.eval("model.layers[0] is base is things['layers'][0]")
-    assert nb.eval("(things['pair'][0] is v is notes[0], v.numpy().tolist())") == (True, [1, 2])
+    assert nb.eval("model.layers[0] is base.unpark() is things['layers'][0].unpark()")
+    assert nb.eval("(v.unpark() is notes[0], v.numpy().tolist(), base.units)") == (
+        True,
+        [1, 2],
+        512,
+    )
     nb.quiet("v.assign([3, 4])")
     assert nb.eval("model.notes[0].numpy().tolist()") == [3, 4]
 

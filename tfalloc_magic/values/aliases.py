@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from . import instances, modules
-from .encoding import ATOMS
+from .ownership import ATOMS
 from .records import Record
 from .standins import STAND_INS
 from .tensorflow import kinds
@@ -52,17 +52,17 @@ def reachable(roots: Iterable[Any], skip: object = None) -> Iterator[tuple[Any, 
                 stack.append(child)
 
 
-def redirect(roots: list[Any], new: Callable[[Any], Any]) -> list[Any]:
+def redirect(roots: list[Any], new: Callable[[Any], Any], skip: object = None) -> list[Any]:
     """Puts `new(obj)` wherever `obj` is held. Returns those still held where that cannot be."""
     holders = [
         (obj, moved)
-        for obj, children in reachable(roots)
+        for obj, children in reachable(roots, skip)
         if (moved := [child for child in children if new(child) is not child])
     ]
     # A tuple is itself replaced, in whatever holds it.
     tuples = {id(obj): tuple(map(new, obj)) for obj, _ in holders if type(obj) is tuple}
     stuck = [old for obj, moved in holders if not _redirect_in(obj, new) for old in moved]
-    return stuck + (redirect(roots, lambda obj: tuples.get(id(obj), obj)) if tuples else [])
+    return stuck + (redirect(roots, lambda obj: tuples.get(id(obj), obj), skip) if tuples else [])
 
 
 def _redirect_in(obj: Any, new: Callable[[Any], Any]) -> bool:

@@ -181,6 +181,16 @@ def _make_cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def reduce_cached_property(member: Any) -> Reduction:
+    return Reduction(_make_cached_property, (member.func, member.attrname), flags=FROZEN)
+
+
+def _make_cached_property(function: Any, name: str) -> Any:
+    member = functools.cached_property(function)
+    member.attrname = name
+    return member
+
+
 # A class has one token in all processes, so that it comes back as itself by any route.
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import decimal
 import functools
 import gc
 import inspect
@@ -20,6 +19,7 @@ import numpy as np
 
 from . import arrays, definitions, instances, modules, notices
 from .notices import CannotTravel
+from .ownership import ATOMS, CONTAINERS, NESTING, NUMBERS, sole_owned
 from .records import (
     CONTAINER,
     FAILED,
@@ -38,18 +38,10 @@ from .records import (
 from .standins import STAND_INS, Placeholder, canonical, make_placeholder
 from .tensorflow import kinds
 
-_NUMBERS = {np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
-ATOMS = frozenset({
-    type(None), bool, int, float, complex, str, bytes, decimal.Decimal, datetime.date,
-    datetime.datetime, datetime.timedelta, np.bool_, np.str_, np.bytes_, *_NUMBERS,
-})  # fmt: skip
-_CONTAINERS = frozenset({list, dict, set})
-_NESTING = _CONTAINERS | {tuple, frozenset}
-_DATA = ATOMS | _NESTING
 # Immutable, so that a copy is as good as the original.
 _VALUES = ATOMS | {
     tuple, frozenset, range, slice, type(...), type(NotImplemented), datetime.time,
-    pathlib.PosixPath, *(type(np.dtype(number)) for number in {*_NUMBERS, np.bool_}),
+    pathlib.PosixPath, *(type(np.dtype(number)) for number in {*NUMBERS, np.bool_}),
 }  # fmt: skip
 _DEFINITIONS = (type, types.FunctionType)
 _BY_NAME = (*_DEFINITIONS, types.BuiltinFunctionType)
@@ -66,31 +58,6 @@ _SINGLETONS = (
 )  # fmt: skip
 # A container this long is data, whose unshared rows need no identity of their own.
 BULK = 1000
-
-
-def _referent_counts(parents: list[Any]) -> tuple[list[Any], list[int], set[type]]:
-    children = gc.get_referents(*parents)
-    found = set(map(type, children))
-    children = [] if found <= ATOMS else [child for child in children if type(child) not in ATOMS]
-    return children, list(map(sys.getrefcount, children)), found
-
-
-_SOLE = _referent_counts([[[]]])[1][0]
-
-
-def _sole_owned(parents: list[Any]) -> tuple[list[Any], bool]:
-    """What nothing but these containers refers to, at any depth, and whether that is all data."""
-    owned: list[Any] = []
-    all_data = True
-    while parents:
-        children, counts, found = _referent_counts(parents)
-        if children and max(counts) > _SOLE:
-            all_data = False
-            children = [c for c, count in zip(children, counts, strict=True) if count <= _SOLE]
-        all_data = all_data and found <= _DATA
-        owned += children
-        parents = [child for child in children if type(child) in _NESTING]
-    return owned, all_data
 
 
 @per_class
@@ -112,7 +79,7 @@ def _running_shell() -> Any:
 
 # The functions and classes met so far that every process can import.
 _always_inline: dict[int, Any] = {}
-_EMPTY: dict[type, bytes] = {cls: pickle.dumps((cls, ()), 5) for cls in _CONTAINERS}
+_EMPTY: dict[type, bytes] = {cls: pickle.dumps((cls, ()), 5) for cls in CONTAINERS}
 
 
 class Encoder:
@@ -131,7 +98,7 @@ class Encoder:
     def encode(self, obj: Any, anchor: Any = None) -> tuple[Record, list[str]]:
         """The record, and notices about it. What cannot be encoded becomes a placeholder."""
         try:
-            if type(obj) in _CONTAINERS and (quick := self._encode_data(obj)):
+            if type(obj) in CONTAINERS and (quick := self._encode_data(obj)):
                 return quick, []
             with notices.collecting() as notes:
                 return self._encode(obj, anchor), notes
@@ -158,7 +125,7 @@ class Encoder:
         if id(obj) in self._singletons:
             return None
         if len(obj) >= BULK:
-            if not _sole_owned([obj])[1]:
+            if not sole_owned([obj])[1]:
                 return None
         elif not ATOMS.issuperset(map(type, [*obj, *obj.values()] if type(obj) is dict else obj)):
             return None
@@ -195,7 +162,7 @@ class Encoder:
             return Reduction(_identity, (obj,), flags=FROZEN | TOLERANT)
         if id(obj) in self._singletons:
             return modules.by_name(*self._singletons[id(obj)])
-        if cls in _CONTAINERS:
+        if cls in CONTAINERS:
             return instances.reduce(obj)
         if cls is Placeholder:
             return Reduction(make_placeholder, Placeholder.parts(obj), flags=FROZEN)
@@ -220,7 +187,7 @@ class Encoder:
         if cls is definitions.Source:
             return definitions.reduce_source(obj)
         if cls is functools.cached_property:
-            return instances.reduce_structure(obj)
+            return definitions.reduce_cached_property(obj)
         return None
 
     def _reduce_instance(self, obj: Any) -> Reduction:
@@ -286,15 +253,15 @@ class _Writer:
         """Nothing else refers to these containers, so nothing can tell them from copies."""
         attributes = instances.attributes_of(obj)
         # Depending on the version of Python, the object or its dict holds the attributes.
-        owned = _sole_owned([obj, attributes] if type(attributes) is dict else [obj])[0]
+        owned = sole_owned([obj, attributes] if type(attributes) is dict else [obj])[0]
         self._allow(child for child in owned if _is_container(type(child)))
 
     def inline_temporaries(self, plan: Reduction) -> None:
         """What a reducer has just made would be a new object, and a change, every time."""
         self._allow(
             child
-            for child in _sole_owned([plan])[0]
-            if type(child) in _NESTING or not _must_be_linked(type(child))
+            for child in sole_owned([plan])[0]
+            if type(child) in NESTING or not _must_be_linked(type(child))
         )
 
     def _allow(self, objects: Iterable[Any]) -> None:
@@ -339,7 +306,7 @@ class _Writer:
 
 @per_class
 def _is_container(cls: type) -> bool:
-    return cls in _CONTAINERS or kinds.is_tracked_container(cls)
+    return cls in CONTAINERS or kinds.is_tracked_container(cls)
 
 
 @per_class
@@ -383,7 +350,7 @@ class _Pickler(pickle.Pickler):
 def _parts(plan: Reduction) -> list[Any]:
     """All containers in a dtype's or a scalar's reduction, which are private to it."""
     found, level = [], [plan.args, plan.state]
-    while level := [part for part in level if type(part) in _NESTING]:
+    while level := [part for part in level if type(part) in NESTING]:
         found += level
         level = gc.get_referents(*level)
     return found

@@ -79,9 +79,9 @@ class Delivery:
         steps = [self._prepare(entry, record) for entry, record in self._updates]
         for step in steps:
             step()
-        roots = [self._ledger.namespace, *(link for r in woken for link in r.links)]
-        if any(record.stand_in and record.stand_in() is not None for record in woken):
-            loading.retire_stand_ins(roots)
+        held = [link for record in woken for link in record.links]
+        loading.retire_stand_ins(held)
+        roots = [self._ledger.namespace, *held]
         if moved:
             for old in aliases.redirect(roots, lambda obj: moved.get(id(obj), obj)):
                 self.notices.append(
@@ -140,7 +140,7 @@ class Delivery:
             apply = loader.prepare_update(entry.obj, record)
 
         def step() -> None:
-            if apply:
+            if apply is not None:
                 with reporting():
                     apply()
 

@@ -23,7 +23,7 @@ from .outgoing import Survey
 from .parcel import Parcel
 from .reads import ANY_NAME, ANY_VALUE
 from .records import UNSET
-from .standins import STAND_INS, Parked, make_placeholder
+from .standins import STAND_INS, Parked, Placeholder, make_placeholder
 from .tensorflow import registry
 
 _HISTORY = re.compile(r"In|Out|_{1,3}|_i{1,3}|_i?\d+|_[iod]h")
@@ -80,6 +80,7 @@ class KernelLink:
         self._stubs: set[str] = set()  # Those that it knows only by name.
         self._mentioned: set[str] = set()
         self._imports: set[str] = set()
+        self._stranded: list[str] = []  # Alive in a kept worker, and placeholders here.
 
     def send(
         self, source: str, extra: Iterable[str] = (), everything: bool = False, idle: bool = False
@@ -166,6 +167,7 @@ class KernelLink:
         for name in deleted:
             self.namespace.pop(name, None)
         delivery.commit(lasting)
+        self._stranded = message["stranded"]
         if lasting:
             self._ledger.forget(message["forget"])
             self._note(set(values) | deleted, newer)
@@ -193,7 +195,9 @@ class KernelLink:
             changed |= {name for name in usage.touches if _can_change(current.get(name))}
             reached = _through_functions(usage.reads, current)
             changed |= {name for name in reached if type(current.get(name)) is Parked}
-        return sorted(bound - set(current)), sorted((bound | changed) & set(current))
+        stranded = {name for name in self._stranded if type(current.get(name)) is Placeholder}
+        lost = bound - set(current) | stranded
+        return sorted(lost), sorted((bound | changed) - lost)
 
 
 def _through_functions(names: set[str], variables: dict[str, Any]) -> set[str]:
@@ -272,7 +276,7 @@ class WorkerLink:
         last = None if self._last is None or only is not None else survey.visit(self._last)
         self._last = None
         survey.settle()
-        if last and survey.has_failed(last):
+        if last and any(map(survey.failed, survey.closure([last]))):
             last = None
 
         fresh = {name: entry for name, entry in named.items() if name in differences}
@@ -297,6 +301,7 @@ class WorkerLink:
             "last": last.key if last else None,
             "forget": [entry.key for entry in dropped],
             "final": final,
+            "stranded": [name for name, e in named.items() if e.notes and survey.failed(e)],
             "notices": notices,
             "modules": [name for name in imported if "." in name],
             "ambient": ambient.capture(),

@@ -24,7 +24,15 @@ from .records import (
     Record,
     finishers,
 )
-from .standins import STAND_INS, Placeholder, canonical, make_placeholder, stand_in_for
+from .standins import (
+    STAND_INS,
+    Deferred,
+    DeferredModule,
+    Placeholder,
+    canonical,
+    make_placeholder,
+    stand_in_for,
+)
 from .tensorflow import kinds
 
 _START, _CREATE, _FILL = range(3)
@@ -212,8 +220,8 @@ def _live(obj: Any) -> Any:
 
 
 def retire_stand_ins(roots: list[Any]) -> None:
-    """Replaces the stand-ins of values that have been built."""
-    aliases.redirect(roots, _live)
+    """Gives built objects their real parts. Variables keep stand-ins, so `unpark` works on each."""
+    aliases.redirect(roots, _live, skip=_main())
 
 
 def unpark(record: Record) -> Any:
@@ -233,13 +241,11 @@ def unpark(record: Record) -> Any:
         raise
     held = [link for built in loader.built for link in built.links]
     loader.release()
-    if record.content.flags & IMPORT:  # Its stand-in works as well, so there is no need to search.
+    retire_stand_ins(held)
+    if record.content.flags & IMPORT:
         main = _main()
-        main.update(
-            {name: _live(main[name]) for name in list(main) if type(main[name]) in STAND_INS}
-        )
-    else:
-        retire_stand_ins([_main(), *held])
+        imports = [name for name in list(main) if type(main[name]) in (Deferred, DeferredModule)]
+        main.update({name: _live(main[name]) for name in imports})
     return record.value
 
 

@@ -196,8 +196,8 @@ class Survey:
     def replaced(self, entry: Entry) -> bool:
         return entry.shared and self._states.get(entry) == REPLACED
 
-    def has_failed(self, root: Entry) -> bool:
-        return any(self._flags(entry) & FAILED for entry in self.closure([root]))
+    def failed(self, entry: Entry) -> bool:
+        return bool(self._flags(entry) & FAILED)
 
     def closure(
         self, roots: Iterable[Entry], enter: Callable[[Entry], bool] = lambda entry: True

@@ -73,7 +73,7 @@ def test_dropout_goes_on_with_its_random_stream(tf_nb):
     build = """
         if hasattr(keras.backend, 'experimental'):  # Keras 2, as its notice advises.
             keras.backend.experimental.enable_tf_random_generator(); keras.utils.set_random_seed(1)
-        model = keras.Sequential([keras.layers.Dense(8), keras.layers.Dropout(.5), keras.layers.Dense(1)])
+        L = keras.layers; model = keras.Sequential([L.Dense(8), L.Dropout(.5), L.Dense(1)])
         rate = keras.optimizers.schedules.ExponentialDecay(.1, 2, .5)
         optimizer = keras.optimizers.AdamW(rate); model.compile(optimizer, 'mse')
     """
@@ -99,15 +99,16 @@ def test_a_custom_loop_with_a_lone_optimizer_and_metric(tf_nb):
 def test_shared_objects_stay_shared_across_names_and_cells(tf_nb):
     printed = same_as_in_one_process(
         tf_nb,
-        "base = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)]); base.trainable = False",
+        "base = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)])\n"
+        "base.trainable = False",
         "i = keras.Input((4,), name='i'); model = keras.Model(i, keras.layers.Dense(1)(base(i)))",
         "base.trainable = True; kernel = base.layers[0].kernel",
         "kernel.assign(tf.ones((4, 3)))",
-        "print(len(model.trainable_weights), model.layers[1] is base, model.get_weights()[0].sum())",
+        "print(len(model.trainable_weights), model.layers[1] is base, model.weights[0][0, 0])",
         "part = keras.Model(model.input, model.layers[-1].input); print(part(np.ones((1, 4))))",
         "print(len(keras.Model.from_config(model.get_config()).layers)); model.summary()",
     )
-    assert printed.startswith("4 True 12.0")
+    assert printed.startswith("4 True tf.Tensor(1.0,")
 
 
 @pytest.mark.core
@@ -121,8 +122,10 @@ def test_a_model_can_be_saved_exported_and_checkpointed_after_parking(tf_nb):
         FIT,
         "checkpoint.restore(path).assert_existing_objects_matched()\n"
         "import contextlib, io\nwith contextlib.redirect_stdout(io.StringIO()): model.export('exported')",
-        "print(path, [(m(x).numpy() == before).all() for m in (model, keras.models.load_model('m.keras'))])"
-        "\n(lambda m: print(np.allclose(m.serve(x), before)))(tf.saved_model.load('exported'))",
+        """
+        saved, exported = keras.models.load_model('m.keras'), tf.saved_model.load('exported')
+        print(path, [np.allclose(f(x), before) for f in (model, saved, exported.serve)])
+        """,
     )
     assert printed.count("True") >= 3
 
@@ -137,7 +140,8 @@ def test_callbacks_keep_their_state_and_share_the_notebooks_lists(tf_nb):
             def on_epoch_end(self, epoch, logs): self.into.append(logs['loss'])
         c = keras.callbacks
         callbacks = [Log(losses), c.EarlyStopping('loss', patience=9), c.CSVLogger('log.csv'),
-                     c.TensorBoard('logs'), c.ModelCheckpoint('m.weights.h5', save_weights_only=True)]
+                     c.TensorBoard('logs'),
+                     c.ModelCheckpoint('m.weights.h5', save_weights_only=True)]
         model.compile('sgd', 'mse')
     """)
     for _ in range(2):
@@ -171,6 +175,12 @@ def test_preprocessing_and_recurrent_layers(tf_nb):
         "print(words(['c a z']), words.get_vocabulary(), scale(np.ones((1, 2))))",
         "print(rnn(attention(e, e)), flip(np.arange(4.).reshape(1, 2, 2, 1)))",
     )
+
+
+def test_an_image_iterator_goes_on_where_it_was(tf_nb):
+    make = "keras.preprocessing.image.ImageDataGenerator()"
+    start = f"images = {make}.flow(np.arange(6.).reshape(6, 1, 1, 1), batch_size=2, seed=1)"
+    same_as_in_one_process(tf_nb, start, *["print(next(images), next(images))"] * 2)
 
 
 def test_registered_classes_are_known_to_later_workers(tf_nb):

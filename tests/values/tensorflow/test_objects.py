@@ -10,7 +10,8 @@ pytestmark = pytest.mark.core
 def test_tensors_are_arrays_in_the_kernel_and_tensors_in_the_next_worker(tf_nb):
     tf_nb.quiet("""
         t, loss = tf.range(6.), tf.constant(.5)
-        rest = {'text': tf.constant(['a', 'bc']), 'pair': (tf.ones(2, tf.bfloat16), [tf.constant('x')])}
+        pair = tf.ones(2, tf.bfloat16), [tf.constant('x')]
+        rest = {'text': tf.constant(['a', 'bc']), 'pair': pair}
         empty, big = tf.zeros((0, 3), tf.int64), tf.ones((1024, 1024))
     """)
     tf_nb.run("import numpy as np; doubled = t * 2")
@@ -65,6 +66,18 @@ def test_composite_tensors_and_small_values(tf_nb):
     )
 
 
+def test_extension_types_tensor_arrays_and_references(tf_nb):
+    tf_nb.quiet("""
+        class Pair(tf.experimental.ExtensionType):
+            a: tf.Tensor
+            name: str = 'x'
+        pair, steps = Pair(1), tf.TensorArray(tf.int32, 2).write(0, 2)
+        v = tf.Variable(1.); by_variable = {v.ref(): 3}
+    """)
+    source = "print(int(pair.a), int(steps.read(0)), by_variable[v.ref()], int(Pair(4).a))"
+    assert tf_nb.quiet(source) == "1 2 3 4\n"
+
+
 def test_a_module_with_tracked_containers_can_be_checkpointed_and_saved(tf_nb):
     tf_nb.quiet("""
         class Net(tf.Module):
@@ -82,7 +95,8 @@ def test_a_module_with_tracked_containers_can_be_checkpointed_and_saved(tf_nb):
     tf_nb.quiet("status = checkpoint.restore(manager.latest_checkpoint).assert_consumed()")
     printed = tf_nb.quiet("""
         print(sorted(float(v) for v in net.variables), manager.save())
-        tf.saved_model.save(net, 'saved'); print(tf.saved_model.load('saved')(tf.constant(2.)).numpy())
+        tf.saved_model.save(net, 'saved')
+        print(tf.saved_model.load('saved')(tf.constant(2.)).numpy())
     """)
     assert printed == "[1.0, 2.0, 3.0, 5.0] saves/ckpt-2\n7.0\n"
 
@@ -156,7 +170,8 @@ def test_a_mirrored_model_trains_on_in_the_next_worker(tf_nb):
         def fit(): model.fit(np.ones((4, 1)), np.ones((4, 1)), verbose=0)
         fit()
     """)
-    source = "fit(); print(int(model.optimizer.iterations.numpy()), model.distribute_strategy is strategy)"
+    source = "fit(); steps = model.optimizer.iterations.numpy()\n"
+    source += "print(steps, model.distribute_strategy is strategy)"
     assert tf_nb.quiet(source) == "2 True\n"
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -52,6 +52,8 @@ def before_leaving(obj: Any, attributes: Attributes) -> None:
         attributes["_loss_ids"] = set()
     if "_tensor_usage_count" in attributes:  # Keras 2
         attributes["_tensor_usage_count"] = None
+    if "index_generator" in attributes and "Iterator" in kinds:
+        attributes["index_generator"] = None
     if "TensorBoard" in kinds:  # It opens its writers when it needs them.
         attributes.update(_writers={}, _prev_summary_state=[])
     if kinds & _OPTIMIZERS:
@@ -70,6 +72,8 @@ def after_arriving(obj: Any, attributes: Attributes) -> None:
         finish_later(functools.partial(_index_tracker, obj))
     if "_loss_ids" in attributes:
         finish_later(lambda: attributes["_loss_ids"].update(map(id, attributes["_losses"])))
+    if "index_generator" in attributes and "Iterator" in kinds:
+        attributes["index_generator"] = _resumed_indices(obj)
     if "Node" in kinds and "flat_input_ids" in attributes:
         finish_later(functools.partial(_index_node, obj))
     if "_tensor_usage_count" in attributes:
@@ -134,6 +138,17 @@ def _rekey(attributes: Attributes, tables: tuple[str, ...], convert: Callable[[A
             attributes[name] = {convert(key): value for key, value in table.items()}
         elif isinstance(table, set | list):
             attributes[name] = (set if isinstance(table, set) else list)(map(convert, table))
+
+
+def _resumed_indices(images: Any) -> Iterator[Any]:
+    """An image iterator's place is in its attributes, but a new generator would reset them."""
+    indices, vars(images)["reset"] = images._flow_index(), lambda: None
+    try:
+        first = next(indices)
+    finally:
+        del vars(images)["reset"]
+    yield first
+    yield from indices
 
 
 def _index_tracker(tracker: Any) -> None:

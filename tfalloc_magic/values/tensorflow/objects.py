@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 from typing import Any
 
 import tensorflow as tf
@@ -60,6 +61,9 @@ def reduce(obj: Any) -> Reduction:
 def _reduce(obj: Any) -> Reduction:
     cls = type(obj)
     lineage = _lineage(cls)
+    if lineage[:1] == ("ShouldUseWrapper",):  # It only warns if the value is never used.
+        wrapped = object.__getattribute__(obj, "_tf_should_use_wrapped_value")
+        return Reduction(operator.getitem, ((wrapped,), 0), flags=FROZEN)
     if lineage[:1] == ("_TupleWrapper",):
         return Reduction(cls, (obj.__wrapped__,))
     if lineage and lineage[0] in _WRAPPERS:
