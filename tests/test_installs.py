@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
-from uv import find_uv_bin
 
 from tests.support.browser import Tab, chromium
 from tests.support.jupyter import Server
@@ -19,6 +18,7 @@ from tests.support.kernels import ROOT, environment
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
+UV = [sys.executable, "-m", "uv"]
 NODE = {"node", "nodejs", "npm", "npx", "yarn", "jlpm", "corepack"}
 # The other tests' private cache would make uv download TensorFlow anew.
 CACHE = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME")}
@@ -39,7 +39,7 @@ class Environment:
         path = f"{self.python.parent}{os.pathsep}{programs}"
         assert not shutil.which("node", path=path)
         self.env = {**CACHE, "PATH": path, "PYTHONPATH": None, "VIRTUAL_ENV": None}
-        self.run(find_uv_bin(), "venv", "--seed", "--python", sys.executable, self.prefix)
+        self.run(*UV, "venv", "--seed", "--python", sys.executable, self.prefix)
 
     def run(self, *command):
         done = subprocess.run(
@@ -49,7 +49,7 @@ class Environment:
         return done.stdout
 
     def uv_install(self, *requirements):
-        self.run(find_uv_bin(), "pip", "install", "--python", self.python, *requirements)
+        self.run(*UV, "pip", "install", "--python", self.python, *requirements)
 
     def clone(self):
         self.run("git", "clone", ROOT, self.folder / "clone")
@@ -58,7 +58,7 @@ class Environment:
 
 def from_wheel(new):
     """Built from the source distribution, as a release is."""
-    new.run(find_uv_bin(), "build", "--python", new.python, "--out-dir", "dist", new.clone())
+    new.run(*UV, "build", "--python", new.python, "--out-dir", "dist", new.clone())
     (wheel,) = (new.folder / "dist").glob("*.whl")
     shutil.rmtree(new.folder / "clone")
     new.uv_install(f"tfalloc_magic[demo] @ {wheel.as_uri()}")

@@ -1,4 +1,4 @@
-/** The sidebar: the cards, then who holds them. */
+/** The sidebar: the cards, and who holds them. */
 
 import { ReactWidget } from '@jupyterlab/apputils';
 import { Message } from '@lumino/messaging';
@@ -13,6 +13,8 @@ import { Place } from './places';
 
 /** Beyond this many cards, each is drawn smaller. */
 const ROOMY = 2;
+/** Beyond this many, they would push the notebooks out of sight, so they come last. */
+const MANY = 4;
 
 export class Sidebar extends ReactWidget {
   constructor(
@@ -77,19 +79,22 @@ export class Sidebar extends ReactWidget {
         now={snapshot.time}
       />
     );
+    const cards = (
+      <Section
+        title={hasCards ? 'Cards' : 'Host memory'}
+        aside={snapshot.driver && `driver ${snapshot.driver}`}
+      >
+        <ul className={places.length > ROOMY ? 'tfa-compact' : undefined}>
+          {places.map(place => (
+            <Place key={place.label} place={place} samples={history.get(place.label) ?? []} />
+          ))}
+        </ul>
+      </Section>
+    );
     return (
       <div className={problem ? 'tfa-stale' : undefined}>
         {!hasCards && notices}
-        <Section
-          title={hasCards ? 'Cards' : 'Host memory'}
-          aside={snapshot.driver && `driver ${snapshot.driver}`}
-        >
-          <ul className={places.length > ROOMY ? 'tfa-compact' : undefined}>
-            {places.map(place => (
-              <Place key={place.label} place={place} samples={history.get(place.label) ?? []} />
-            ))}
-          </ul>
-        </Section>
+        {places.length <= MANY && cards}
         <Section title="Notebooks">
           <ul>{ours.map(draw)}</ul>
           {!ours.length && (
@@ -108,6 +113,7 @@ export class Sidebar extends ReactWidget {
             </ul>
           </Section>
         )}
+        {places.length > MANY && cards}
         {hasCards && notices}
       </div>
     );

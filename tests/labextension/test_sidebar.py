@@ -1,8 +1,10 @@
 """The sidebar and the status bar, in JupyterLab and Notebook 7."""
 
+import contextlib
 import re
 
 import pytest
+from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
 from playwright.sync_api import expect
 
 from tests.gpusim.driver import hold, holder, uuid
@@ -159,9 +161,16 @@ def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server):
 def test_it_works_in_notebook_7(browser, machine, server):
     server.notebook("seven.ipynb").ok(hold(1548))
     tab = Tab(browser, server, "notebooks/seven.ipynb")
-    tab.page.get_by_role("menuitem", name="View").click()
-    tab.page.get_by_role("menuitem", name="Left Sidebar").click()
-    tab.page.get_by_text("Show GPU Monitor").click()
+
+    def show_from_the_menu():
+        """Notebook rebuilds its menus after it has started, which closes an open one."""
+        with contextlib.suppress(PlaywrightTimeoutError):
+            tab.page.keyboard.press("Escape")
+            tab.page.get_by_role("menuitem", name="View").click(timeout=3000)
+            tab.page.locator(".lm-Menu").get_by_text("Show GPU Monitor").click(timeout=3000)
+        return tab.sidebar.is_visible()
+
+    wait_until(show_from_the_menu)
     expect(tab.owner("seven.ipynb").locator(".tfa-total")).to_have_text("2 GiB")
     with holder(machine, 100, env={"JPY_SESSION_NAME": "later.ipynb"}):
         expect(tab.owner("later.ipynb")).to_be_visible()
