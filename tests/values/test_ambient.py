@@ -23,11 +23,13 @@ def test_seeded_streams_go_on_between_workers_and_the_kernel(nb):
 
 
 def test_unseeded_workers_do_not_repeat_each_other(new_notebook, bare_server, numpy_server):
-    nb = new_notebook(bare_server, numpy_server)
-    cell = f"import random, numpy as np; {DRAW}"
-    assert len({nb.quiet(cell).split()[0] for _ in range(3)}) == 3
-    fresh = [new_notebook(bare_server, numpy_server).quiet(cell).split()[1] for _ in range(3)]
-    assert len({*fresh, nb.quiet(cell).split()[1], nb.quiet(cell).split()[1]}) == 5
+    drawn = []
+    for _ in range(2):
+        nb = new_notebook(bare_server, numpy_server)
+        nb.run("__import__('sys').modules.pop('numpy.random', None)")  # NumPy 1 loads it eagerly.
+        for _ in range(2):
+            drawn += nb.quiet(f"import random, numpy as np; {DRAW}").split()
+    assert len(set(drawn)) == 8
 
 
 def test_calls_draw_fresh_numbers(nb):

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.core
 def test_seeds_and_names_go_on(tf_nb):
     draw = """
         print(tf.random.uniform([]), keras.layers.Dense(1)(tf.ones((1, 1))))
-        print(keras.layers.Dense(1).name)
+        print(keras.layers.Dense(1).name, keras.Input((1,)).name)
         print(keras.random.normal([]) if hasattr(keras, "random") else 0, np.random.rand())
     """.strip()
     cells = [draw, draw, "keras.backend.clear_session()", draw, "tf.random.set_seed(7)", draw]
@@ -51,6 +51,7 @@ def test_restoring_neither_lists_devices_nor_starts_the_context(tf_nb):
         keras.mixed_precision.set_global_policy("mixed_float16")
         tf.random.get_global_generator().normal([])
         tf.config.set_soft_device_placement(False)
+        keras.Input((1,))
         hasattr(keras, "random") and keras.random.normal([])
         """,
     )

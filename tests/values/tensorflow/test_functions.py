@@ -198,3 +198,22 @@ def test_seeded_random_ops_say_that_they_start_again(tf_nb):
     )
     assert not made.said
     assert "noise start their sequence again" in used.said
+
+
+def test_iterators_and_datasets_as_arguments_and_captures(tf_nb):
+    assert_same(
+        tf_nb,
+        """
+        ds = tf.data.Dataset.range(9)
+        captured, given = iter(ds), iter(ds.skip(3))
+        @tf.function
+        def step(iterator, dataset):
+            print("tracing")
+            return next(captured), next(iterator), dataset.reduce(np.int64(0), tf.add)
+        print(step(given, ds))
+        ---
+        print(step(given, ds), next(captured))
+        ---
+        print(step(given, ds.take(2)))
+        """,
+    )

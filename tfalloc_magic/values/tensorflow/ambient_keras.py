@@ -43,6 +43,9 @@ def _read_streams(package: str) -> dict[str, Any]:
     else:
         backend = sys.modules[f"{package}.src.backend"]
         streams["observed names"] = sorted(backend.OBSERVED_NAMES)
+        if (graph := getattr(backend._GRAPH, "graph", None)) is not None:
+            # Inputs are numbered in a graph of Keras's own.
+            streams["input names"] = dict(backend.PER_GRAPH_OBJECT_NAME_UIDS.get(graph, {}))
         if generator := getattr(backend._SEED_GENERATOR, "generator", None):
             streams["stream"] = generator.getstate()
     return {key: value for key, value in streams.items() if value}
@@ -63,6 +66,9 @@ def _write_stream(package: str, key: str, value: Any) -> None:
     elif not state and key == "observed names":
         backend.OBSERVED_NAMES.clear()
         backend.OBSERVED_NAMES.update(value or ())
+    elif not state and key == "input names":
+        counters = collections.defaultdict(int, value or {})
+        backend.PER_GRAPH_OBJECT_NAME_UIDS[backend.get_graph()] = counters
     elif not state and key == "stream":
         backend._SEED_GENERATOR.generator = value and random.Random()
         if value:
