@@ -13,7 +13,7 @@ from tests.support.scripts import run, start
 from tfalloc_magic import logs
 from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.logs import LogFile, Tail
-from tfalloc_magic.logs_lines import MAX_LINE
+from tfalloc_magic.logs.lines import MAX_LINE
 
 pytestmark = pytest.mark.core
 

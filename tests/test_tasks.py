@@ -4,6 +4,7 @@ import json
 import signal
 import textwrap
 
+import psutil
 import pytest
 
 from tests.support.kernels import wait_until
@@ -134,6 +135,20 @@ def test_each_task_has_its_own_worker_output_and_random_numbers(notebook):
     assert notebook.eval("[f.output for f in futures]") == [f"trial {n}\n" for n in range(4)]
     assert result.stdout == ""
     assert result.displays[-1]["text/plain"].startswith("4 of 4 tasks")
+
+
+def test_no_more_workers_run_than_ulimit_allows(notebook):
+    process = psutil.Process(notebook.pid)
+    limits = process.rlimit(psutil.RLIMIT_NPROC)
+    notebook.ok("def span(n): began = time.time(); time.sleep(0.2); return began, time.time()")
+    process.rlimit(psutil.RLIMIT_NPROC, (1, limits[1]))
+    try:
+        made = notebook.ok("executor = Executor(3)")
+    finally:
+        process.rlimit(psutil.RLIMIT_NPROC, limits)
+    assert "room for 1 at a time" in made.stderr
+    first, second = notebook.eval("list(executor.map(span, range(2)))")
+    assert first[1] < second[0]
 
 
 def test_a_crash_fails_only_its_own_future(notebook):

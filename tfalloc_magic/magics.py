@@ -20,8 +20,8 @@ from .settings import KEYS, Settings, parse
 from .units import format_duration
 
 if TYPE_CHECKING:
-    from .workers.cells import Cells
-    from .workers.routing import Router
+    from .workers.notebook.cells import Cells
+    from .workers.notebook.routing import Router
 
 
 @magics_class
@@ -39,8 +39,8 @@ class TfallocMagics(Magics):
 
     def _workers(self) -> tuple[Cells, Router]:
         if self._made is None:
-            from .workers.cells import Cells
-            from .workers.routing import Router
+            from .workers.notebook.cells import Cells
+            from .workers.notebook.routing import Router
 
             cells = Cells(self.shell)
             self._made = cells, Router(self.shell, cells)
@@ -77,7 +77,7 @@ class TfallocMagics(Magics):
     @no_var_expand
     @cell_magic
     def tf_isolated(self, line: str, cell: str) -> None:
-        from .workers.cells import Cell
+        from .workers.notebook.cells import Cell
 
         settings = self._parse(line)
         settings.only(FOR_CELLS, "%%tf_isolated")
@@ -101,7 +101,7 @@ class TfallocMagics(Magics):
         settings.only(FOR_KERNEL, "%tfalloc")
         text = process.configure(settings, on_wait=lambda what: print(what, flush=True))
         if settings.isolate == "all":
-            from .workers.cells import DEFAULT_IDLE
+            from .workers.notebook.cells import DEFAULT_IDLE
 
             idle = process.in_force().idle
             after = format_duration(DEFAULT_IDLE if idle is None else idle)

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from .allocation.limits import nproc_warning
+from .allocation.limits import workers_that_fit
 from .allocation.process import in_force
 from .errors import SettingsError
 from .settings import KEYS, Settings, from_keywords, parse
 from .workers import running
 from .workers.calls import Call, run_call, shell_context
-from .workers.console import Console
+from .workers.display.console import Console
 from .workers.interrupts import Interrupts
 from .workers.sweep import Sweep, cancel_sweeps
 from .workers.templates import this_front
@@ -70,7 +70,7 @@ class _Isolated(Generic[P, R]):
 def _audience(settings: Settings, interrupts: Interrupts) -> Console:
     if this_front() == "script":
         return Console(settings, interrupts)
-    from .workers.relay import Relay
+    from .workers.display.relay import Relay
 
     return Relay(sys.modules["IPython"].get_ipython(), settings, interrupts)
 
@@ -113,9 +113,15 @@ class Executor(concurrent.futures.Executor):
         if given.on != "slurm":
             usual = replace(usual, threads=max(1, cores // max_workers))
         self._settings = given.over(usual)
-        self._sweep = Sweep(max_workers)
-        if warning := nproc_warning():
-            self._sweep.progress.notice(warning)
+        fit = max_workers
+        if self._settings.threads and given.on != "slurm":
+            fit = int(min(fit, workers_that_fit(self._settings.threads, given.nproc)))
+        self._sweep = Sweep(fit)
+        if fit < max_workers:
+            self._sweep.progress.notice(
+                f"ulimit -u leaves room for {fit} at a time, not {max_workers} workers. "
+                "nproc=max raises it as far as you may."
+            )
         _cancel_on_interrupted_cell()
 
     def submit(

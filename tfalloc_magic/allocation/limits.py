@@ -96,6 +96,16 @@ def nproc_warning() -> str | None:
     )
 
 
+def workers_that_fit(threads: int, nproc: int | str | None) -> float:
+    """How many more TensorFlow processes with pools of this size ``ulimit -u`` allows."""
+    limit = _soft_limit() if nproc is None else nproc_target(nproc)
+    if limit in (float("inf"), resource.RLIM_INFINITY):
+        return float("inf")
+    # Four pools follow the setting, tf.data's follows the cores, and CUDA has threads of its own.
+    each = 4 * threads + (os.cpu_count() or 1) + 24
+    return max(1, (limit - _user_threads()) // each)
+
+
 def thread_failure_advice(text: str) -> str | None:
     """Advice if this error or log tells of a thread that could not be created."""
     if not _THREAD_FAILURE.search(text[-100_000:]):

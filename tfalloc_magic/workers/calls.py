@@ -100,7 +100,7 @@ def shell_context(brief: bool = False) -> dict[str, Any]:
     """`Call.context`, for a call that is made now. A task that shows nothing needs it `brief`."""
     if this_front() == "script":
         return {}
-    from .cells import parent_of
+    from .notebook.cells import parent_of
 
     shell = sys.modules["IPython"].get_ipython()
     if brief:

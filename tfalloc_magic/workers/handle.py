@@ -18,6 +18,11 @@ from .channel import Channel, Message, wait_for
 if TYPE_CHECKING:
     from ..allocation.plan import Plan
 
+# What a worker is made with. A kept worker serves only cells that agree with it on these.
+MAKE_UP = (
+    *("gpu", "frac", "mem", "headroom", "growth", "unified", "threads", "nproc", "loglevel"),
+    *("path", "python", "on", "srun"),
+)
 _PIPE_SIZE = 1 << 16
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 

@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import Any
 
+from ..allocation.environment import our_variables
 from ..settings import Settings
 
 TASK_THREAD = "tfalloc-task"
@@ -48,6 +49,7 @@ class FixedVariables:
 
     def report(self) -> dict[str, Any]:
         changed = [name for name, value in self._before.items() if os.environ.get(name) != value]
+        changed = [name for name in changed if name not in our_variables()]
         if "KERAS_BACKEND" in changed and os.environ.get("KERAS_BACKEND") == _keras_backend():
             changed.remove("KERAS_BACKEND")
         return {"too_late": changed}

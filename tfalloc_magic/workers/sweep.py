@@ -18,11 +18,11 @@ from ..values.calls import SharedBuffers
 from .attend import Audience
 from .calls import Call, run_call
 from .channel import Message
-from .console import IMPORTING
+from .display.console import IMPORTING
+from .display.output import Output
+from .display.progress import Progress
 from .handle import Handle
 from .interrupts import Interrupts
-from .output import Output
-from .progress import Progress
 from .running import TASK_THREAD
 
 if TYPE_CHECKING:

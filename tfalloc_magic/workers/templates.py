@@ -109,7 +109,7 @@ class Template:
             sys_path = recipe.sys_path()
             command = boot_command(
                 recipe.python,
-                "template",
+                "inside.template",
                 needs=_NEEDS + (["ipykernel"] if recipe.front != "script" else []),
                 owner=os.getpid(),
                 control=control,

@@ -16,9 +16,8 @@ from ...errors import WorkerError
 from ...settings import Settings
 from ..attend import Audience, failure
 from ..channel import Message, wait_for
-from ..handle import Handle, Memory
+from ..handle import MAKE_UP, Handle, Memory
 from ..interrupts import Interrupts
-from ..launch import MAKE_UP
 from ..templates import boot_command, this_front
 from . import folder
 from .request import request_for

@@ -15,7 +15,7 @@ from ..attend import Audience
 from ..channel import Message
 from ..handle import Handle
 from ..interrupts import Interrupts
-from ..launch import launch_here
+from ..local import launch_here
 from . import folder
 from .tunnel import Tunnel
 

@@ -13,17 +13,17 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from ..allocation.limits import nproc_warning
-from ..allocation.process import is_news
-from ..errors import WorkerError
-from ..settings import Settings
-from . import deaths, shell_state
-from .attend import Attendance, Stopped
-from .channel import Message
-from .interrupts import Interrupts
+from ...allocation.limits import nproc_warning
+from ...allocation.process import is_news
+from ...errors import WorkerError
+from ...settings import Settings
+from .. import deaths, shell_state
+from ..attend import Attendance, Stopped
+from ..channel import Message
+from ..display.relay import Relay
+from ..interrupts import Interrupts
+from ..launch import launch
 from .keeper import Keeper
-from .launch import launch
-from .relay import Relay
 from .resident import Resident
 
 DEFAULT_IDLE = 300.0

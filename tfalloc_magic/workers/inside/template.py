@@ -20,11 +20,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..gpus.board import Label, Posting
-from . import processes, warden
+from ...gpus.board import Label, Posting
+from .. import processes, warden
 
 if TYPE_CHECKING:
-    from .channel import Channel, Message
+    from ..channel import Channel, Message
     from .worker import Worker
 
 
@@ -51,7 +51,7 @@ class _Child:
 
 class Template:
     def __init__(self, options: dict[str, Any]) -> None:
-        from .channel import Channel
+        from ..channel import Channel
         from .preload import preload
 
         self._label = Posting(Label(os.getpid(), "template", options["owner"]))
@@ -63,7 +63,7 @@ class Template:
         gc.freeze()  # A collection in a worker would otherwise copy every page of the template.
 
     def serve(self) -> None:
-        from .channel import wait_for
+        from ..channel import wait_for
 
         last_used = time.monotonic()
         while not self._control.ended or self._busy():
@@ -102,7 +102,7 @@ class Template:
             _signal(pid, signal.SIGKILL)
 
     def _reap(self) -> None:
-        from .channel import Message
+        from ..channel import Message
 
         for pid in list(self._children):
             ended, status = os.waitpid(pid, os.WNOHANG)
@@ -117,8 +117,8 @@ class Template:
                 os.close(child.crash_log)
 
     def _fork(self, request: Message) -> None:
-        from ..values.parcel import new_fd
-        from .channel import Channel, Message
+        from ...values.parcel import new_fd
+        from ..channel import Channel, Message
 
         child = _Child(Channel(request.fds.pop()), new_fd())
         template_pid = os.getpid()

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..units import format_duration, format_size
-from .handle import Handle
+from ...units import format_duration, format_size
+from ..handle import Handle
 
 _PERIOD = 0.5
 _QUIET = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 from collections.abc import Callable
 
-from ..logs import LogFile, Tail
+from ...logs import LogFile, Tail
 
 
 class Output:

@@ -29,18 +29,19 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..allocation.enforce import enforce
-from ..allocation.environment import MASK, log_level
-from ..allocation.plan import Plan
-from ..allocation.quiet import filtered_native_log
-from ..errors import TfallocError
-from ..gpus.board import Label, Posting
-from ..settings import Settings, parse
-from ..values import calls
-from ..values.link import WorkerLink
-from . import leaving, running, xla_cache
-from .channel import Channel, Message, wait_for
-from .interrupts import Interrupts, deferred
+from ...allocation.enforce import enforce
+from ...allocation.environment import MASK, log_level
+from ...allocation.plan import Plan
+from ...allocation.quiet import filtered_native_log
+from ...errors import TfallocError
+from ...gpus.board import Label, Posting
+from ...settings import Settings, parse
+from ...values import calls
+from ...values.link import WorkerLink
+from .. import running, xla_cache
+from ..channel import Channel, Message, wait_for
+from ..interrupts import Interrupts, deferred
+from . import leaving
 from .streams import Streams
 
 if TYPE_CHECKING:

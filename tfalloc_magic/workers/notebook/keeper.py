@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..errors import TfallocError
-from ..settings import Settings
-from . import deaths
-from .attend import Attendance, Stopped
-from .channel import Message
-from .interrupts import Interrupts, deferred
-from .relay import Relay
+from ...errors import TfallocError
+from ...settings import Settings
+from .. import deaths
+from ..attend import Attendance, Stopped
+from ..channel import Message
+from ..display.relay import Relay
+from ..interrupts import Interrupts, deferred
 from .resident import Resident, Watch
 
 

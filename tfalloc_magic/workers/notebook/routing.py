@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ..allocation.process import in_force
+from ...allocation.process import in_force
+from ..channel import Message
+from ..shell_state import line_magic
 from .cells import Cell, Cells
-from .channel import Message
-from .shell_state import line_magic
 
 _OURS = re.compile(r"%(tfalloc\b|(re)?load_ext\s+tfalloc_magic\b)")
 _QUESTIONS = ("do_complete", "do_inspect")

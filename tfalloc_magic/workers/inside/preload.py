@@ -8,11 +8,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from ..allocation import guard
-from ..allocation.environment import log_level
-from ..allocation.quiet import set_loggers
-from ..settings import Settings
-from ..values.hooks import prepare_template
+from ...allocation import guard
+from ...allocation.environment import log_level
+from ...allocation.quiet import set_loggers
+from ...settings import Settings
+from ...values.hooks import prepare_template
 from .streams import open_streams
 from .worker import Worker
 

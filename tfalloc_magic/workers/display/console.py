@@ -7,11 +7,11 @@ import getpass
 import re
 import sys
 
-from ..settings import Settings
-from .attend import Audience
-from .channel import Message
-from .handle import Handle
-from .interrupts import Interrupts
+from ...settings import Settings
+from ..attend import Audience
+from ..channel import Message
+from ..handle import Handle
+from ..interrupts import Interrupts
 from .output import Output
 
 _FLUSH_AFTER = 1 << 20

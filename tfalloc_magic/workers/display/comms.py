@@ -14,7 +14,7 @@ import comm
 from ipywidgets import Widget
 from ipywidgets.widgets.widget import _put_buffers
 
-from .channel import Message
+from ..channel import Message
 
 Sender = Callable[[Message], None]
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from IPython.core import page
 
-from ..settings import Settings
-from .channel import Message
+from ...settings import Settings
+from ..channel import Message
+from ..handle import Handle
+from ..interrupts import Interrupts
+from ..templates import this_front
 from .console import Console
 from .gauge import Gauge, line
-from .handle import Handle
-from .interrupts import Interrupts
-from .templates import this_front
 
 _TAIL_PERIOD = 0.3
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")

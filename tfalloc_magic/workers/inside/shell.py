@@ -30,9 +30,9 @@ from IPython.paths import get_ipython_dir
 from jupyter_client.session import Session
 from traitlets.config import Config
 
-from . import running, shell_state
-from .channel import Message
-from .interrupts import Interrupts
+from .. import running, shell_state
+from ..channel import Message
+from ..interrupts import Interrupts
 
 if TYPE_CHECKING:
     from .worker import Worker

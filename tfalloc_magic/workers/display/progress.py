@@ -7,9 +7,9 @@ import threading
 import time
 from collections import Counter
 
-from ..units import format_duration
+from ...units import format_duration
+from ..templates import this_front
 from .gauge import line
-from .templates import this_front
 
 _PERIOD = 0.2
 _WIDTH = 20

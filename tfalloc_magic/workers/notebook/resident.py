@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..settings import Settings
-from ..values.link import KernelLink
-from .attend import Attendance, Audience
-from .channel import Message, channel_pair
-from .handle import Handle
-from .launch import MAKE_UP
+from ...settings import Settings
+from ...values.link import KernelLink
+from ..attend import Attendance, Audience
+from ..channel import Message, channel_pair
+from ..handle import MAKE_UP, Handle
 
 
 class Resident:

@@ -1,0 +1,290 @@
+"""Reads one setting's value from text. Each reader raises ValueError with what to write instead."""
+
+from __future__ import annotations
+
+import keyword
+import os
+import re
+import shlex
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fractions import Fraction
+from typing import Literal
+
+from ..units import MIB
+
+YEAR = 365 * 86400.0
+"""The longest duration. ``never`` and ``forever`` stand for it."""
+MOST_CARDS = 64
+
+_LOOKALIKES = str.maketrans(
+    {
+        **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-"),
+        **dict.fromkeys("\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\u00ad"),
+        **dict.fromkeys("\u2018\u2019\u201a", "'"),
+        **dict.fromkeys("\u201c\u201d\u201e\u00ab\u00bb", '"'),
+        "\u2044": "/",
+        "\u3001": ",",
+    }
+)
+_NUMBER = r"\+?(?:\d+(?:[.,_]\d+)*\.?|[.,]\d+)(?:e[+-]?\d{1,2})?"
+_YES = ("on", "true", "yes", "y", "1", "enable", "enabled")
+_NO = ("off", "false", "no", "n", "0", "disable", "disabled")
+
+
+@dataclass(frozen=True)
+class GpuChoice:
+    kind: Literal["all", "none", "auto", "named"]
+    names: tuple[str, ...] = ()
+    """Each is a number, ``card:slice``, or the start of a UUID."""
+    count: int | None = None
+    """How many cards it asks for; ``None`` for all."""
+
+    def __str__(self) -> str:
+        if self.kind == "auto" and self.count != 1:
+            return f"auto:{self.count}"
+        return ",".join(self.names) or self.kind
+
+
+def plain(text: str) -> str:
+    """Undoes what word processors, web pages and input methods do to ASCII."""
+    return unicodedata.normalize("NFKC", text).translate(_LOOKALIKES).strip()
+
+
+def _folded(text: str) -> str:
+    return plain(text).lower()
+
+
+def _items(text: str) -> list[str]:
+    inner = re.sub(r"^[\[({](.*)[\])}]$", r"\1", plain(text), flags=re.DOTALL)
+    return [item for word in re.split(r"[\s,;]+", inner) if (item := word.strip("'\""))]
+
+
+def _number(text: str, unit: str = "") -> Fraction:
+    """Takes a decimal comma, unless it might as well separate thousands."""
+    text = text.removeprefix("+").replace("_", "")
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        whole, decimal = text.replace(",", ""), text.replace(",", ".")
+        raise ValueError(f"the comma is ambiguous. Write {whole}{unit} or {decimal}{unit}")
+    if text.count(",") + text.count(".") > 1 or len(text) > 40:
+        raise ValueError("write the number plainly, with no separator for thousands")
+    return Fraction(text.replace(",", "."))
+
+
+def gpu(text: str) -> GpuChoice:
+    word = _folded(text)
+    if word in ("all", "*"):
+        return GpuChoice("all")
+    if word in ("none", "cpu", "off", "no", "false", "-1", "[]", "()", "/cpu:0", "cpu:0"):
+        return GpuChoice("none", count=0)
+    if auto := re.fullmatch(r"(?:auto|any)(?:\s*:?\s*(\d{1,9}))?", word):
+        wanted = int(auto[1] or 1)
+        if not 1 <= wanted <= MOST_CARDS:
+            raise ValueError(f"auto takes 1 to {MOST_CARDS} cards, as in gpu=auto:2")
+        return GpuChoice("auto", count=wanted)
+    names = [name for item in _items(text) for name in _card_names(item)]
+    if not 1 <= len(names) <= MOST_CARDS:
+        raise ValueError(f"name 1 to {MOST_CARDS} cards, or write gpu=none for the CPU")
+    if len(set(names)) < len(names):
+        raise ValueError("a card is named twice")
+    return GpuChoice("named", tuple(names), len(names))
+
+
+def _card_names(item: str) -> list[str]:
+    word = item.lower()
+    if found := re.fullmatch(r"(?:/?(?:(?:physical_)?device:)?(?:gpu|cuda):?)?(\d{1,4})", word):
+        return [str(int(found[1]))]
+    if (found := re.fullmatch(r"(\d{1,2})-(\d{1,2})", word)) and int(found[1]) <= int(found[2]):
+        return [str(index) for index in range(int(found[1]), int(found[2]) + 1)]
+    if found := re.fullmatch(r"(\d{1,4}):(\d{1,2})", word):
+        return [f"{int(found[1])}:{int(found[2])}"]
+    if found := re.fullmatch(r"(gpu-|mig-gpu-|mig-)([0-9a-f][0-9a-f/-]{0,47})", word):
+        return [found[1].upper() + found[2]]
+    near = get_close_matches(word[:20], ["auto", "all", "none"], 1)
+    raise ValueError(
+        f"did you mean gpu={near[0]}?"
+        if near
+        else "write a card's number or UUID, a list such as 0,1, or auto, auto:2, all or none"
+    )
+
+
+def fraction(text: str) -> float:
+    word = _folded(text)
+    if ratio := re.fullmatch(r"(\d{1,9})\s*/\s*([1-9]\d{0,8})", word):
+        value = Fraction(int(ratio[1]), int(ratio[2]))
+    elif found := re.fullmatch(rf"({_NUMBER})\s*(%|percent|pct)?", word):
+        value = _number(found[1], "%" if found[2] else "") / (100 if found[2] else 1)
+        # Smaller numbers may mean oversubscription. The plan decides, since it knows `unified`.
+        if not found[2] and 10 <= value <= 100:
+            likely = float(value)
+            raise ValueError(f"it is ambiguous. Write frac={likely:g}% or frac={likely / 100:g}")
+        if not found[2] and value > 100:
+            raise ValueError(f"frac is a share of the card. For a size, write mem={found[1]}MiB")
+    elif re.fullmatch(rf"{_NUMBER}\s*[kmgt]i?b?", word):
+        raise ValueError(f"frac is a share of the card. For a size, write mem={plain(text)}")
+    else:
+        raise ValueError("write a share of the card above 0, such as 0.5 or 50%")
+    if not value:
+        raise ValueError("a share must be above 0. To use no card, write gpu=none")
+    if not 1e-9 <= value <= 100:
+        raise ValueError("it is out of range. Write a share such as 0.5 or 50%")
+    return float(value)
+
+
+def size(text: str) -> int:
+    word = _folded(text)
+    units = r"([kmgt])(?:i?[bo]?|i?bytes?|(?:ilo|ega|iga|era|ibi|ebi)bytes?|igs?|egs?)|(b|bytes?)"
+    found = re.fullmatch(rf"({_NUMBER})\s*(?:{units})?", word)
+    if not found:
+        if re.fullmatch(rf"{_NUMBER}\s*%", word):
+            raise ValueError(f"it needs a size. For a share of the card, write frac={word}")
+        raise ValueError("write a size such as 8GB or 512MiB")
+    value = _number(found[1], word[found.end(1) :].strip().upper())
+    if found[2]:
+        value *= 1024 ** ("kmgt".index(found[2]) + 1)
+    elif not found[3] and 0 < value < 64 * MIB:  # A larger bare number can only be bytes.
+        likely = f"{found[1]}{'GB' if value <= 256 else 'MiB'}"
+        share = f", or frac={found[1]} for a share of the card" if value < 1 else ""
+        raise ValueError(f"it is ambiguous without a unit. Write {{key}}={likely}{share}")
+    if value >= 1 << 50:
+        raise ValueError("it is too large. Write a size such as 8GB")
+    return int(value)
+
+
+def positive_size(text: str) -> int:
+    if value := size(text):
+        return value
+    raise ValueError("a share must be above 0. To use no card, write gpu=none")
+
+
+_SECONDS = {
+    "ms|msecs?|milliseconds?": Fraction(1, 1000),
+    "s|secs?|seconds?": Fraction(1),
+    "m|mins?|minutes?": Fraction(60),
+    "h|hrs?|hours?": Fraction(3600),
+    "d|days?": Fraction(86400),
+}
+
+
+def duration(text: str) -> float:
+    word = _folded(text)
+    if word in ("never", "forever", "inf", "infinite", "unlimited"):
+        return YEAR
+    if clock := re.fullmatch(r"(?:(\d{1,3})-)?(\d{1,4}):([0-5]\d):([0-5]\d)", word):
+        word = "{}d{}h{}m{}s".format(*clock.groups("0"))
+    elif clock := re.fullmatch(r"(\d{1,4}):(\d\d)", word):
+        raise ValueError("it is ambiguous. Write {0}h{1}m or {0}m{1}s".format(*clock.groups()))
+    elif re.fullmatch(_NUMBER, word):
+        word += "s"
+    total, part = Fraction(0), re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+    while True:
+        found = part.match(word)
+        scales = [s for unit, s in _SECONDS.items() if found and re.fullmatch(unit, found[2])]
+        if not found or not scales:
+            raise ValueError("write a duration such as 90s, 5m or 1h30m")
+        total += _number(found[1], found[2]) * scales[0]
+        if not (word := word[found.end() :]):
+            break
+    if total > YEAR:
+        raise ValueError("the longest duration is 365d, which {key}=forever stands for")
+    return round(float(total), 6)
+
+
+def patience(text: str) -> float:
+    return 0.0 if _folded(text) in ("off", "no", "none", "false", "never") else duration(text)
+
+
+def idleness(text: str) -> float:
+    return YEAR if _folded(text) in ("off", "no", "none", "false") else duration(text)
+
+
+def deadline(text: str) -> float:
+    if value := idleness(text):
+        return value
+    raise ValueError("it must be above 0. For no limit, write {key}=never")
+
+
+def switch(text: str) -> bool:
+    if _folded(text) in _YES + _NO:
+        return _folded(text) in _YES
+    raise ValueError("write on or off")
+
+
+def count(text: str) -> int:
+    found = re.fullmatch(r"\+?(\d{1,9}|\d{1,3}(?:[_, ]\d{3}){1,2})(?:\.0)?(k?)", _folded(text))
+    value = int(re.sub(r"\D", "", found[1])) * (1000 if found[2] else 1) if found else 0
+    if 1 <= value < 10**9:
+        return value
+    raise ValueError("write a whole number, 1 or more")
+
+
+def thread_count(text: str) -> int:
+    if (value := count(text)) <= 4096:
+        return value
+    raise ValueError("the most is 4096")
+
+
+def process_limit(text: str) -> int | Literal["max"]:
+    if _folded(text) in ("max", "hard", "unlimited"):
+        return "max"
+    try:
+        return count(text)
+    except ValueError:
+        raise ValueError("write a whole number, or max") from None
+
+
+def one_of(**spellings: tuple[str, ...]) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        word = _folded(text)
+        for name, others in spellings.items():
+            if word == name or word in others:
+                return name
+        near = get_close_matches(word[:20], spellings, 1)
+        raise ValueError(
+            f"did you mean {{key}}={near[0]}?" if near else f"write {' or '.join(spellings)}"
+        )
+
+    return read
+
+
+loglevel = one_of(
+    info=("0", "all", "debug", "verbose"),
+    warning=("1", "warn", "warnings"),
+    error=("2", "err", "errors"),
+    off=("3", "none", "silent", "quiet", "fatal", "false"),
+)
+isolate = one_of(all=_YES, off=(*_NO, "none"))
+place = one_of(local=("here",), slurm=())
+
+
+def names(text: str) -> tuple[str, ...]:
+    if _folded(text) == "none":
+        return ()
+    found = _items(text)
+    for name in found:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise ValueError(f"{name!r} is not a variable's name. Write names such as x,model")
+    return tuple(dict.fromkeys(found))
+
+
+def path(text: str) -> str:
+    try:
+        usable = text.strip() and b"\0" not in os.fsencode(text)
+    except UnicodeError:
+        usable = False
+    if not usable:
+        raise ValueError("write a path")
+    return os.path.expanduser(text)
+
+
+def arguments(text: str) -> tuple[str, ...]:
+    if "\0" in text:
+        raise ValueError("an argument cannot hold a NUL")
+    try:
+        words = shlex.split(text)
+    except ValueError:
+        raise ValueError("a quotation mark inside it is not closed") from None
+    # Word processors turn the two hyphens of an option into a dash.
+    return tuple(re.sub("^[\u2013\u2014]", "--", word) for word in words)
