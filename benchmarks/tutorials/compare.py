@@ -16,12 +16,13 @@ _INCIDENTAL = [
     for pattern, replacement in (
         # TensorFlow's native log, which every new process starts again.
         (r"^(?:[IWE]\d{4} [\d:.]+ +\d+ |\d{4}-\d\d-\d\d [\d:.]+: [IWE] ).*\n?", ""),
+        (r"^=== Source Location Trace: ===\n(?:\S+:\d+(?:\n|$))*", ""),
         (r"^WARNING: All log messages before absl::InitializeLog.*\n?", ""),
         # A difference of two clock readings, printed with no unit.
         (r"(?i)\b((?:time|took|elapsed|execution)\b[^\n\d]{0,30})\d+\.\d{10,}", r"\1TIME"),
         # A progress bar that a callback's line cut short shows whichever step was last drawn.
         (r"^ *(\d+)/(?!\1 )\d+ [━\[].*\n?", ""),
-        (r"0x[0-9a-f]{6,}", "ADDRESS"),
+        (r"0x[0-9a-f]{6,}|(?<![\d.])1[34]\d{13}\b", "ADDRESS"),
         (r"/tmp/[\w./-]*|\btmp\w{8}\b", "TEMPORARY"),
         # In a printed traceback: the kernel's own frames, and lines moved down by the magic's.
         (rf'^ *File "[^"]*\b(?:{_KERNEL})\b[^"]*", line \d+.*\n?', ""),

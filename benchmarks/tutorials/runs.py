@@ -56,7 +56,6 @@ class Runner:
         client = NotebookClient(notebook, kernel_name="python3", allow_errors=True, timeout=None)
         log = (self._folder / f"{name}.{way}.log").open("w")
         environment = {**os.environ, "PYTHONPATH": self._path, "PYTHONHASHSEED": "0"}
-        environment.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         try:
             with log:
                 client.execute(cwd=str(folder), env=environment, stdout=log, stderr=log)
