@@ -85,6 +85,13 @@ def test_a_variable_that_tensorflow_reads_at_import(new_kernel):
     assert "gpu=" in kernel.isolated("os.environ['CUDA_VISIBLE_DEVICES'] = '1'").stderr
 
 
+def test_only_loglevel_quietens_the_python_logger(new_kernel):
+    kernel = new_kernel(env={"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "2"})
+    code = "import tensorflow as tf\ntf.get_logger().warning('mind this')"
+    assert "mind this" not in kernel.isolated(code, "loglevel=error").text
+    assert "mind this" in kernel.isolated(code).text
+
+
 @pytest.mark.core
 def test_terminal_ipython(tmp_path):
     arguments = ["-m", "IPython", "--simple-prompt", "--no-banner", "--colors=nocolor"]

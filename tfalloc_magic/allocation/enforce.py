@@ -23,7 +23,7 @@ def enforce(plan: Plan, settings: Settings, *, lasting: bool = False) -> None:
         os.environ[environment.MASK] = plan.mask
     environment.set_mask(plan.mask, pinned=True)
     guard.plan, guard.threads = plan, settings.threads
-    guard.loglevel = environment.log_level(settings)
+    guard.loglevel, guard.loglevel_asked = environment.log_level(settings), bool(settings.loglevel)
     if settings.nproc:
         limits.set_nproc(settings.nproc)
     if settings.threads:
@@ -31,6 +31,6 @@ def enforce(plan: Plan, settings: Settings, *, lasting: bool = False) -> None:
         limits.limit_loaded_pools(settings.threads)
     if "tensorflow" in sys.modules:
         install()
-        set_loggers(guard.loglevel)
+        set_loggers(guard.loglevel, guard.loglevel_asked)
     else:
         around_import()

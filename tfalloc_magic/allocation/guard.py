@@ -50,6 +50,7 @@ class Guard:
         """TensorFlow's number for each of the plan's cards, if it listed them before the plan."""
         self.threads: int | None = None
         self.loglevel = "info"
+        self.loglevel_asked = False
         self.before_listing: Callable[[], None] = lambda: None
         self.before_start: Callable[[bool], None] = lambda on_gpu: None
         """May replace the plan. If it raises, TensorFlow stays as it was and can start later."""

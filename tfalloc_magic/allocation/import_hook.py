@@ -26,7 +26,7 @@ class _Loader:
         with filtered_native_log(guard.loglevel):
             self._inner.exec_module(module)
         install()
-        set_loggers(guard.loglevel)
+        set_loggers(guard.loglevel, guard.loglevel_asked)
 
 
 class _Finder:

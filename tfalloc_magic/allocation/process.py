@@ -197,10 +197,10 @@ def _apply_to_host(wanted: Settings, late: list[str]) -> None:
             if applied.get(name):
                 _state.undo[name] = action(applied.get(name))  # type: ignore[operator]
     _state.applied, guard.threads = applied, applied.threads
-    guard.loglevel = environment.log_level(wanted)
+    guard.loglevel, guard.loglevel_asked = environment.log_level(wanted), bool(wanted.loglevel)
     if "tensorflow" in sys.modules:
         install()
-        set_loggers(guard.loglevel)
+        set_loggers(guard.loglevel, guard.loglevel_asked)
         variables = environment.import_environment(applied)
         del variables[environment.LOG_LEVEL]
         environment.restore_import_environment(keep_level=True)

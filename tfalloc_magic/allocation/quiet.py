@@ -110,11 +110,15 @@ def _set_abseil_log(level: str) -> None:
 _levels_before: dict[str, int] = {}
 
 
-def set_loggers(level: str) -> None:
-    """Quietens or restores the loggers that the variable misses. Call it after the import."""
+def set_loggers(level: str, asked: bool) -> None:
+    """Quietens or restores the loggers that the variable misses. Call it after the import.
+
+    Python's loggers follow only a level that was `asked` for with ``loglevel``: the user's own
+    variable leaves them alone, as it does anywhere else.
+    """
     _set_abseil_log(level)
     threshold = {"error": logging.ERROR, "off": logging.CRITICAL}.get(level)
-    if threshold is None:
+    if threshold is None or not asked:
         while _levels_before:
             name, before = _levels_before.popitem()
             logging.getLogger(name).setLevel(before)

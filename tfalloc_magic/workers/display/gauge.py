@@ -12,7 +12,7 @@ from ..handle import Handle
 
 _PERIOD = 0.5
 _QUIET = (
-    "color:var(--jp-ui-font-color2,#777);"
+    "color:var(--jp-ui-font-color2,#777);margin:3px 0 0 0.6em;white-space:pre-wrap;"
     "font:var(--jp-ui-font-size0,11px) var(--jp-ui-font-family,sans-serif)"
 )
 

@@ -51,7 +51,7 @@ def preload(options: dict[str, Any]) -> Worker:
     prepare_template()
     if "tensorflow" in sys.modules:
         guard.install()
-        set_loggers(log_level(Settings()))
+        set_loggers(log_level(Settings()), asked=False)
     return worker
 
 
