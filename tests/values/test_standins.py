@@ -54,19 +54,18 @@ def test_parked_values_can_be_rearranged_in_the_kernel(tf_nb):
 def test_unpark_builds_the_value_and_what_it_shares(new_notebook, tensorflow_server):
     nb = new_notebook(tensorflow_server, tensorflow_server)
     nb.run("import numpy as np, tensorflow as tf; from tensorflow import keras")
-    total = nb.quiet(
-        BUILD + "model.notes = notes = [v]; print(model(np.ones((1, 511))).numpy().sum())"
-    )
+    nb.quiet(BUILD + "import types; model.notes = notes = types.SimpleNamespace(v=v)")
+    total = nb.quiet("print(model(np.ones((1, 511))).numpy().sum())")
     nb.run("model = model.unpark()")
     assert nb.run("print(model(np.ones((1, 511))).numpy().sum())") == total
     assert nb.eval("model.layers[0] is base.unpark() is things['layers'][0].unpark()")
-    assert nb.eval("(v.unpark() is notes[0], v.numpy().tolist(), base.units)") == (
+    assert nb.eval("(v.unpark() is notes.v, v.numpy().tolist(), base.units)") == (
         True,
         [1, 2],
         512,
     )
     nb.quiet("v.assign([3, 4])")
-    assert nb.eval("model.notes[0].numpy().tolist()") == [3, 4]
+    assert nb.eval("model.notes.v.numpy().tolist()") == [3, 4]
 
 
 def test_an_ordinary_cell_can_use_what_a_worker_imported(

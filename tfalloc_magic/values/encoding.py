@@ -36,7 +36,7 @@ from .records import (
     per_class,
 )
 from .standins import STAND_INS, Placeholder, canonical, make_placeholder
-from .tensorflow import kinds
+from .tensorflow import gateway, kinds
 
 # Immutable, so that a copy is as good as the original.
 _VALUES = ATOMS | {
@@ -168,7 +168,7 @@ class Encoder:
             return Reduction(make_placeholder, Placeholder.parts(obj), flags=FROZEN)
         if issubclass(cls, np.ndarray):
             return arrays.reduce(obj)
-        return self._reduce_code(obj) or kinds.reduce(obj) or self._reduce_instance(obj)
+        return self._reduce_code(obj) or gateway.reduce(obj) or self._reduce_instance(obj)
 
     def _reduce_code(self, obj: Any) -> Reduction | None:
         cls = type(obj)
@@ -195,7 +195,7 @@ class Encoder:
         if cls.__name__.endswith("Shell") and "IPython" in sys.modules and obj is _running_shell():
             return Reduction(_running_shell, (), flags=FROZEN)
         if not self.is_librarys(cls):
-            return kinds.with_method_traces(obj, instances.reduce(obj))
+            return gateway.with_method_traces(obj, instances.reduce(obj))
         # A sentinel, such as dataclasses.MISSING, is compared by identity.
         stateless = cls.__basicsize__ <= 32 and not instances.attributes_of(obj)
         standard = modules.package_of(cls.__module__) in sys.stdlib_module_names

@@ -26,6 +26,7 @@ from .records import (
 )
 from .standins import (
     STAND_INS,
+    Builders,
     Deferred,
     DeferredModule,
     Placeholder,
@@ -33,7 +34,7 @@ from .standins import (
     make_placeholder,
     stand_in_for,
 )
-from .tensorflow import kinds
+from .tensorflow import gateway
 
 _START, _CREATE, _FILL = range(3)
 
@@ -101,7 +102,7 @@ class Loader:
 
     def resolve(self, thing: Any) -> Any:
         if type(thing) is Record:
-            return stand_in_for(thing) if thing.value is UNSET else thing.value
+            return stand_in_for(thing, _BUILDERS) if thing.value is UNSET else thing.value
         return thing
 
     def load(self, thing: Any) -> Any:
@@ -165,7 +166,7 @@ class Loader:
         make, args = self.unpickle(record, content.head)
         value = make(*args)
         if content.flags & TENSOR and self.awake:
-            value = kinds.as_tensor(value)
+            value = gateway.as_tensor(value)
         record.value, record.problem = value, ""
         self.built.append(record)
         return True
@@ -263,3 +264,6 @@ def import_if_light(record: Record) -> Any:
         modules.load(str(record.content.label))
         return unpark(record)
     return UNSET
+
+
+_BUILDERS = Builders(unpark, load_at_rest, import_if_light)

@@ -8,7 +8,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -37,6 +37,14 @@ _TOOLS = (
     "spyder",
     "stack_data",
 )
+
+
+class Builders(NamedTuple):
+    """How a stand-in gets at its value. The loader, which makes stand-ins, supplies these."""
+
+    unpark: Callable[[Record], Any]
+    load_at_rest: Callable[[Any], Any]
+    import_if_light: Callable[[Record], Any]
 
 
 class StandInError(TravelError, TypeError):
@@ -123,14 +131,13 @@ class Parked:
     `unpark()` builds it in this kernel, which then loads TensorFlow and may take the GPU.
     """
 
-    __slots__ = ("__weakref__", "_record")
+    __slots__ = ("__weakref__", "_builders", "_record")
+    _builders: Builders
     _record: Record
 
     def unpark(self) -> Any:
         """Returns the real object, built in this process."""
-        from .loading import unpark
-
-        return unpark(self._record)
+        return self._builders.unpark(self._record)
 
     def _explanation(self) -> str:
         record = self._record
@@ -157,9 +164,7 @@ class Parked:
         if record.value is not UNSET:
             return getattr(record.value, name)
         if name in (record.content.exposed or ()):
-            from .loading import load_at_rest
-
-            return load_at_rest(record.links[record.content.exposed[name]])
+            return self._builders.load_at_rest(record.links[record.content.exposed[name]])
         raise StandInAttributeError(self._explanation())
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -194,9 +199,7 @@ class Parked:
 
 
 def _imported(deferred: Any) -> Any:
-    from .loading import unpark
-
-    return unpark(deferred._record)
+    return deferred._builders.unpark(deferred._record)
 
 
 def _imported_attribute(deferred: Any, name: str) -> Any:
@@ -227,7 +230,8 @@ def _imported_operation(deferred: Any, name: str) -> Any:
 class Deferred:
     """A function or class that a worker imported. This kernel imports it on first use."""
 
-    __slots__ = ("__weakref__", "_record")
+    __slots__ = ("__weakref__", "_builders", "_record")
+    _builders: Builders
     _record: Record
 
     def __repr__(self) -> str:
@@ -252,7 +256,8 @@ class Deferred:
 class DeferredModule(types.ModuleType):
     """A module that a worker imported. This kernel imports it on first use."""
 
-    __slots__ = ("_record",)
+    __slots__ = ("_builders", "_record")
+    _builders: Builders
     _record: Record
 
     def __repr__(self) -> str:
@@ -265,16 +270,14 @@ class DeferredModule(types.ModuleType):
         setattr(_imported(self), name, value)
 
     def __dir__(self) -> list[str]:
-        from .loading import import_if_light
-
-        module = import_if_light(self._record)
+        module = self._builders.import_if_light(self._record)
         return [] if module is UNSET else dir(module)
 
 
 STAND_INS = (Parked, Deferred, DeferredModule)
 
 
-def stand_in_for(record: Record) -> Any:
+def stand_in_for(record: Record, builders: Builders) -> Any:
     stand_in = record.stand_in() if record.stand_in else None
     if stand_in is None:
         if record.content.flags & MODULE:
@@ -282,6 +285,7 @@ def stand_in_for(record: Record) -> Any:
         else:
             stand_in = Deferred() if record.content.flags & IMPORT else Parked()
         object.__setattr__(stand_in, "_record", record)
+        object.__setattr__(stand_in, "_builders", builders)
         record.stand_in = weakref.ref(stand_in)
     return stand_in
 

@@ -121,10 +121,12 @@ def test_a_model_can_be_saved_exported_and_checkpointed_after_parking(tf_nb):
         "path = checkpoint.save('c'); before = model(x).numpy(); model.save('m.keras')",
         FIT,
         "checkpoint.restore(path).assert_existing_objects_matched()\n"
-        "import contextlib, io\nwith contextlib.redirect_stdout(io.StringIO()): model.export('exported')",
+        "import contextlib, io\n"
+        "with contextlib.redirect_stdout(io.StringIO()): model.export('exported')",
         """
         saved, exported = keras.models.load_model('m.keras'), tf.saved_model.load('exported')
         print(path, [np.allclose(f(x), before) for f in (model, saved, exported.serve)])
+        del exported
         """,
     )
     assert printed.count("True") >= 3
