@@ -17,3 +17,10 @@ def need(condition, reason):
 @functools.cache
 def real_gpu():
     return bool(shutil.which("nvidia-smi")) and "GPU" in subprocess.getoutput("nvidia-smi -L")
+
+
+def other_python():
+    """A real second environment. CI's has Python 3.10 and TensorFlow 2.15."""
+    python = os.environ.get("TFALLOC_TEST_OTHER_PYTHON")
+    need(python, "set TFALLOC_TEST_OTHER_PYTHON to a Python with another TensorFlow")
+    return python

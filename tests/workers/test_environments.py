@@ -9,17 +9,14 @@ import venv
 import pytest
 
 from tests.support.kernels import isolated
-from tests.support.needs import need
+from tests.support.needs import other_python
 
 VERSIONS = "import sys, tensorflow as tf\nprint(sys.version_info[:2], tf.__version__)"
 
 
 @pytest.fixture(scope="module")
 def other():
-    """A real second environment. CI's has Python 3.10 and TensorFlow 2.15."""
-    python = os.environ.get("TFALLOC_TEST_OTHER_PYTHON")
-    need(python, "set TFALLOC_TEST_OTHER_PYTHON to a Python with another TensorFlow")
-    return python
+    return other_python()
 
 
 def test_one_notebook_uses_two_tensorflows(kernel, other):

@@ -43,6 +43,7 @@ def test_an_error_stops_run_all(kernel):
     [
         ("x = = 1", "SyntaxError", "x = = 1"),
         ("%nosuchmagic", "UsageError", "nosuchmagic"),
+        ("%%tf_isolated\npass", "UsageError", "already runs in a worker"),
         ("raise SystemExit(3)", "SystemExit", "SystemExit"),
         ("raise OSError(24, 'mine')", "OSError", "mine"),
     ],

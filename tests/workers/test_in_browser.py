@@ -20,7 +20,7 @@ def test_widgets_work_and_survive_a_reload(server):
         "%load_ext tfalloc_magic",
         "%%tf_isolated\nfrom tqdm.auto import trange\nfor _ in trange(7): pass",
         "%tfalloc isolate=all",
-        "import ipywidgets\n@ipywidgets.interact(word='ab')\ndef show(word): print(word.upper() * 2)",
+        "import ipywidgets\n@ipywidgets.interact(word='ab')\ndef f(word): print(word.upper() * 2)",
     )
     with chromium() as browser:
         tab = Tab(browser, server)

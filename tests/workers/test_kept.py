@@ -100,6 +100,22 @@ def test_a_routed_cell_looks_like_an_ordinary_one_to_libraries(kernel):
     assert result.stdout == "[0.33] 20 True\nINFO:tensorflow:to stdout\n"
 
 
+def test_autoreload_works_under_isolate_all(kernel, tmp_path):
+    module = tmp_path / "edited.py"
+    module.write_text("def answer(): return 1")
+    kernel.ok(
+        f"import sys; sys.path.append({str(tmp_path)!r})\n%load_ext autoreload\n%autoreload 2"
+    )
+    kernel.ok("%tfalloc isolate=all")
+    try:
+        assert kernel.ok("import edited; edited.answer()").value == "1"
+        module.write_text("def answer(): return 22")
+        os.utime(module, (0, module.stat().st_mtime + 5))
+        assert kernel.ok("edited.answer()").value == "22"
+    finally:
+        kernel.ok("%autoreload 0")
+
+
 def test_an_error_under_isolate_all(kernel):
     kernel.ok("%tfalloc isolate=all")
     result = kernel.fails("x = 1\n1 / 0")

@@ -159,6 +159,16 @@ def test_the_notebooks_own_magic(kernel):
     assert kernel.isolated("%shout hey").stdout == "HEY\n"
 
 
+def test_an_extension_is_loaded_only_for_its_magics(kernel, tmp_path):
+    (tmp_path / "greeter.py").write_text(
+        "def greet(line): print('hello', line)\n"
+        "def load_ipython_extension(shell): shell.register_magic_function(greet)"
+    )
+    kernel.ok(f"import sys; sys.path.append({str(tmp_path)!r})\n%load_ext greeter")
+    assert kernel.isolated("%greet you").stdout == "hello you\n"
+    assert kernel.isolated("'greeter' in sys.modules").value == "False"
+
+
 def test_help_goes_to_the_pager(kernel):
     (payload,) = kernel.isolated("len?").reply["payload"]
     assert "Return the number of items" in payload["data"]["text/plain"]

@@ -8,7 +8,7 @@ import sys
 from ..settings import Settings
 from . import environment, limits, process
 from .guard import guard, install
-from .import_hook import around_import
+from .import_hook import await_tensorflow
 from .plan import Plan
 from .quiet import set_loggers
 
@@ -33,4 +33,4 @@ def enforce(plan: Plan, settings: Settings, *, lasting: bool = False) -> None:
         install()
         set_loggers(guard.loglevel, guard.loglevel_asked)
     else:
-        around_import()
+        await_tensorflow()

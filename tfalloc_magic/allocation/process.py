@@ -18,7 +18,7 @@ from ..errors import ShareError
 from ..settings import Settings, defaults
 from . import cuda, environment, limits
 from .guard import guard, has_started, install, say
-from .import_hook import around_import
+from .import_hook import await_tensorflow
 from .options import allocator_warning
 from .plan import check
 from .quiet import set_loggers
@@ -208,7 +208,7 @@ def _apply_to_host(wanted: Settings, late: list[str]) -> None:
     else:
         environment.restore_import_environment()
         environment.set_variables(environment.import_environment(applied))
-        around_import()
+        await_tensorflow()
 
 
 def _put_first(folder: str) -> Callable[[], None]:

@@ -13,26 +13,21 @@ the kernel, and a process that lacks a library hands that library's entries on u
 from __future__ import annotations
 
 import os
-import pickle
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-from tfalloc_magic.values import ambient_logging, ambient_parts
-from tfalloc_magic.values.ambient_imports import after_import, is_imported
-from tfalloc_magic.values.ambient_parts import Part
-from tfalloc_magic.values.notices import inexact
+from tfalloc_magic.imports import after_import, is_imported
+from tfalloc_magic.values import ambient_libraries, ambient_logging
+from tfalloc_magic.values.ambient_parts import KNOWN, Part, State, differences, loaded, read, write
 from tfalloc_magic.values.tensorflow import ambient as tensorflow_parts
 from tfalloc_magic.values.tensorflow import ambient_keras
 
-_PARTS = {
-    part.name: part
-    for module in (ambient_parts, ambient_logging, tensorflow_parts, ambient_keras)
+KNOWN[:] = [
+    part
+    for module in (ambient_libraries, ambient_logging, tensorflow_parts, ambient_keras)
     for part in module.PARTS
-}
-
-State = dict[str, bytes]
+]
 
 
 class _Ledger:
@@ -46,9 +41,9 @@ class _Ledger:
 
     def current(self) -> tuple[State, dict[str, State]]:
         state, readings = dict(self.exchanged), dict(self.readings)
-        for part in _loaded():
-            before, now = readings.get(part.name, {}), _read(part)
-            for key in _differences(before, now):
+        for part in loaded():
+            before, now = readings.get(part.name, {}), read(part)
+            for key in differences(before, now):
                 if key in now:
                     state[key] = now[key]
                 else:
@@ -58,11 +53,11 @@ class _Ledger:
 
     def apply(self, part: Part, keys: list[str]) -> None:
         """Sets those keys as exchanged. Other changes made here stay to be captured."""
-        local = _read(part)
+        local = read(part)
         for key in keys:
             if self.exchanged.get(key) != local.get(key):
-                _write(part, key, self.exchanged.get(key))
-        now = _read(part)
+                write(part, key, self.exchanged.get(key))
+        now = read(part)
         readings = self.readings.setdefault(part.name, {})
         for key in keys:
             readings.pop(key, None)
@@ -73,7 +68,7 @@ class _Ledger:
         with self.lock:
             if part.name not in self.readings:
                 self.apply(part, _keys_of(part, list(self.exchanged)))
-                self.readings[part.name] = _read(part)
+                self.readings[part.name] = read(part)
 
 
 _ledger = _Ledger()
@@ -97,7 +92,7 @@ def capture(*, for_call: bool = False) -> State:
     with _ledger.lock:
         state, readings = _ledger.current()
         if for_call:
-            streams = tuple(f"{part.name}/" for part in _PARTS.values() if part.stream)
+            streams = tuple(f"{part.name}/" for part in KNOWN if part.stream)
             return {key: value for key, value in state.items() if not key.startswith(streams)}
         _ledger.exchanged, _ledger.readings, _ledger.is_new = state, readings, False
         return dict(state)
@@ -107,12 +102,12 @@ def restore(state: State) -> None:
     """Applies what the peer has changed, now or when its library is imported."""
     ledger = _ledger
     with ledger.lock:
-        changed = _differences(ledger.exchanged, state)
+        changed = differences(ledger.exchanged, state)
         ledger.exchanged = dict(state)
         if ledger.is_new and is_imported("numpy.random"):
             # Workers are forks of one template. Python reseeds itself after a fork; NumPy does not.
             sys.modules["numpy.random"].seed()
-        for part in _PARTS.values():
+        for part in KNOWN:
             keys = _keys_of(part, changed)
             if not is_imported(part.module):
                 if keys:
@@ -124,52 +119,9 @@ def restore(state: State) -> None:
         ledger.is_new = False
 
 
-@contextmanager
-def streams_untouched() -> Iterator[None]:
-    """Undoes what the block draws from the random streams and Keras's name counters."""
-    before = {part: _read(part) for part in _loaded() if part.stream}
-    try:
-        yield
-    finally:
-        for part, readings in before.items():
-            for key in _differences(_read(part), readings):
-                _write(part, key, readings.get(key))
-
-
-def _adopt_later(part: Part) -> ambient_parts.Action:
+def _adopt_later(part: Part) -> Callable[[], None]:
     return lambda: _ledger.adopt(part)
-
-
-def _loaded() -> list[Part]:
-    return [part for part in _PARTS.values() if is_imported(part.module)]
 
 
 def _keys_of(part: Part, keys: list[str]) -> list[str]:
     return [key for key in keys if key.startswith(f"{part.name}/")]
-
-
-def _differences(old: State, new: State) -> list[str]:
-    return [key for key in {**new, **old} if old.get(key) != new.get(key)]
-
-
-def _read(part: Part) -> State:
-    try:
-        values = part.read()
-    except Exception as error:  # A release that has moved its private state must not stop a cell.
-        inexact(f"The state of {part.name} does not pass between workers: {error!r}.")
-        return {}
-    state = {}
-    for key, value in values.items():
-        try:
-            state[f"{part.name}/{key}"] = pickle.dumps(value, protocol=4)
-        except Exception:
-            inexact(f"The {part.name} setting {key!r} cannot travel: set it in each isolated cell.")
-    return state
-
-
-def _write(part: Part, key: str, pickled: bytes | None) -> None:
-    name = key.partition("/")[2]
-    try:
-        part.write(name, None if pickled is None else pickle.loads(pickled))
-    except Exception as error:
-        inexact(f"The {part.name} setting {name!r} could not be applied here: {error}")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 import sys
 
+from ..imports import after_import, is_imported
+
 
 def _record_datasets() -> None:
     from .tensorflow import datasets
@@ -23,9 +25,7 @@ def prepare_template() -> None:
 
 def prepare_kernel() -> None:
     """Has datasets recorded from the moment that this process has TensorFlow."""
-    from . import ambient_imports
-
-    if ambient_imports.is_imported("tensorflow"):
+    if is_imported("tensorflow"):
         _record_datasets()
     else:
-        ambient_imports.after_import("tensorflow", "datasets", _record_datasets)
+        after_import("tensorflow", "datasets", _record_datasets)

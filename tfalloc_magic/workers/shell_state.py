@@ -69,13 +69,15 @@ class Leader:
         # The last entry is the cell that is about to run.
         for source in history[min(self._cells_read, len(history)) : -1]:
             for magic in _lasting_magics(source):
-                self._remember(magic)
+                if magic[0] not in _LOADING:
+                    self._remember(magic)
         self._cells_read = max(0, len(history) - 1)
+        # A new worker imports afresh, and autoreload would spend seconds on reading TensorFlow.
+        lasting = [magic for magic in self._magics if kept or not _autoreloads(*magic)]
         config = json.dumps(dict(shell.config.get("InlineBackend", {})), default=_jsonable)
         reads_history = re.search(r"\b(In|_ih|_i+|_i\d+|hist|history)\b[^.\w]", python + "\n")
         return {
-            # A new worker imports afresh, and autoreload would spend seconds on reading TensorFlow.
-            "magics": [magic for magic in self._magics if kept or not _autoreloads(*magic)],
+            "magics": [*self._extensions_for(python, lasting), *lasting],
             "options": {name: getattr(shell, name) for name in _OPTIONS},
             "future": shell.compile.flags,
             "inline": json.loads(config),
@@ -83,6 +85,21 @@ class Leader:
             "history": list(history[:-1]) if reads_history else None,
             "own_magics": self.own_magics(python),
         }
+
+    def _extensions_for(self, python: str, lasting: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        """Only those whose magics are used: others may be slow to load, or rewrite the cell."""
+        used = {*re.findall(r"_magic\('(\w+)'", python), *(name for name, _ in lasting)}
+        tables = self._shell.magics_manager.magics.values()
+        modules = {
+            f".{getattr(table[name], '__module__', '')}."
+            for table in tables
+            for name in used & table.keys()
+        }
+        return [
+            ("load_ext", extension)
+            for extension in sorted(self._shell.extension_manager.loaded)
+            if any(f".{extension}." in module for module in modules)
+        ]
 
     def own_magics(self, python: str) -> list[tuple[str, str, str]]:
         """Kind, name and variable of the notebook's own magic functions that the cell uses."""

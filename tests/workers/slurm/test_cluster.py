@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.support.kernels import Kernel, environment, isolated, wait_until
+from tests.support.needs import other_python
 from tests.support.slurm import Cluster
 
 SLEEP = "import time\nx = 2\nprint('ready')\ntime.sleep(300)"
@@ -115,6 +116,12 @@ def test_a_queued_cell_shows_why_and_can_be_interrupted(kernel, cluster):
     cluster.run("scancel", blocker)
     assert kernel.finish(cell).reply["ename"] == "WorkerTimeoutError"
     assert kernel.eval("x") == 3
+
+
+def test_another_environment_on_the_node(kernel):
+    python = other_python()
+    result = kernel.isolated("import sys\nprint(sys.executable, x)", f"python={python}")
+    assert result.stdout == f"{python} 1\n"
 
 
 def test_a_bad_partition(kernel):

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tfalloc_magic.values import ambient
+from tfalloc_magic.values import ambient_parts
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _CALL_OPS = {"PartitionedCall", "StatefulPartitionedCall"}
@@ -210,5 +210,5 @@ def constants_digest(concrete: Any) -> str:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """For tracing a function again: what it prints and draws, it has printed and drawn before."""
-    with ambient.streams_untouched(), contextlib.redirect_stdout(io.StringIO()):
+    with ambient_parts.streams_untouched(), contextlib.redirect_stdout(io.StringIO()):
         yield

@@ -19,11 +19,12 @@ import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ipykernel.compiler import XCachingCompiler
 from ipykernel.ipkernel import IPythonKernel
 from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult
 from IPython.core.profiledir import ProfileDir
 from IPython.paths import get_ipython_dir
@@ -117,7 +118,7 @@ class Shell:
             compiler_class=_Compiler,
         )
         del sys.modules["debugpy"]
-        self._shell: Any = self._kernel.shell
+        self._shell = cast(Any, self._kernel.shell)
         if front == "jupyter":
             self._shell.config.IPKernelApp.name = "tfalloc"  # How tqdm knows that widgets work.
         else:
@@ -140,6 +141,7 @@ class Shell:
         self._kernel.session.session = os.urandom(16).hex()
         for name in shell_state.KERNEL_MAGICS:
             self._forward_magic(name)
+        self._shell.register_magic_function(_already_isolated, "cell", "tf_isolated")
 
     def _forward_magic(self, name: str) -> None:
         def forward(line: str) -> None:
@@ -225,6 +227,8 @@ class Shell:
                 if about in ("do_complete", "do_inspect"):
                     reply = getattr(self._kernel, about)(*details)
                     return await reply if inspect.isawaitable(reply) else reply
+                if details["content"]["comm_id"] not in self._kernel.comm_manager.comms:
+                    return None  # It belonged to an earlier worker.
                 message = {**details, "buffers": [memoryview(blob) for blob in request.blobs]}
                 self._kernel.set_parent([], message, "shell")
                 getattr(self._kernel.comm_manager, about)(None, None, message)
@@ -233,6 +237,12 @@ class Shell:
         with suppress(KeyboardInterrupt):
             return _on_loop(handle, loop)
         return None
+
+
+def _already_isolated(line: str, cell: str) -> None:
+    raise UsageError(
+        "This cell already runs in a worker. Put %%tf_isolated on its first line only."
+    )
 
 
 def _on_loop(work: Callable[[], Awaitable[Any]], loop: asyncio.AbstractEventLoop) -> Any:

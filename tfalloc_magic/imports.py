@@ -1,16 +1,18 @@
-"""Runs an action as soon as a module has been imported, without importing it."""
+"""Acts when somebody else imports a module, without importing it."""
 
 from __future__ import annotations
 
 import importlib.util
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_actions: dict[str, dict[str, Callable[[], None]]] = {}
+_Wrapper = Callable[[], AbstractContextManager[object]]
+_wrappers: dict[str, dict[str, _Wrapper]] = {}
 
 
 def is_imported(name: str) -> bool:
@@ -19,14 +21,25 @@ def is_imported(name: str) -> bool:
     return module is not None and not getattr(module.__spec__, "_initializing", False)
 
 
-def after_import(module: str, key: str, action: Callable[[], None]) -> None:
-    """Runs the action once. It replaces an earlier one with the same module and key."""
-    _actions.setdefault(module, {})[key] = action
+def around_import(module: str, key: str, wrapper: _Wrapper) -> None:
+    """Wraps each import until one succeeds. It replaces an earlier wrapper with the same key."""
+    _wrappers.setdefault(module, {})[key] = wrapper
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 
 
+def after_import(module: str, key: str, action: Callable[[], None]) -> None:
+    @contextmanager
+    def then_act() -> Iterator[None]:
+        yield
+        action()
+
+    around_import(module, key, then_act)
+
+
 class _Finder:
+    """Stays in place, since ``importlib.util.find_spec`` asks without importing."""
+
     def __init__(self) -> None:
         self._searching: set[tuple[int, str]] = set()
 
@@ -34,14 +47,14 @@ class _Finder:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         search = (threading.get_ident(), name)
-        if name not in _actions or search in self._searching:
+        if name not in _wrappers or search in self._searching:
             return None
         self._searching.add(search)
         try:
             spec = importlib.util.find_spec(name)
         finally:
             self._searching.discard(search)
-        if spec is not None and spec.loader is not None:
+        if spec and spec.loader and spec.origin:
             spec.loader = _Loader(spec.name, spec.loader)  # type: ignore[assignment]
         return spec
 
@@ -57,12 +70,13 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ is not None:
-            module.__spec__.loader = self._loader
-        module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        for action in _actions.pop(self._name, {}).values():
-            action()
+        if module.__spec__ and module.__spec__.loader is self:
+            module.__spec__.loader = module.__loader__ = self._loader
+        with ExitStack() as stack:
+            for wrapper in list(_wrappers.get(self._name, {}).values())[::-1]:
+                stack.enter_context(wrapper())
+            self._loader.exec_module(module)
+            _wrappers.pop(self._name, None)
 
 
 _finder = _Finder()
