@@ -70,7 +70,7 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ and module.__spec__.loader is self:
+        if module.__spec__ and isinstance(module.__spec__.loader, _Loader):
             module.__spec__.loader = module.__loader__ = self._loader
         with ExitStack() as stack:
             for wrapper in list(_wrappers.get(self._name, {}).values())[::-1]:
