@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,11 @@ import pytest
 from tests.support.kernels import Kernel
 from tests.support.needs import need, real_gpu
 from tests.support.simulator import Machine
+
+
+def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, which every child would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

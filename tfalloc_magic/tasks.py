@@ -47,7 +47,7 @@ class _Isolated(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if running.function is self._function:  # It calls itself, and is isolated already.
             return self._function(*args, **kwargs)
-        settings = parse(self._words).over(in_force().over(running.cards))
+        settings = parse(self._words).over(in_force())
         call = Call(self._function, args, kwargs, settings, context=shell_context())
         with Interrupts().counting() as interrupts:
             audience = _audience(settings, interrupts)
@@ -103,7 +103,7 @@ class Executor(concurrent.futures.Executor):
     """
 
     def __init__(self, max_workers: int | None = None, **settings: object) -> None:
-        given = _read(settings, "Executor").over(in_force().over(running.cards))
+        given = _read(settings, "Executor").over(in_force())
         cores = len(os.sched_getaffinity(0))
         if max_workers is None:
             max_workers = _SLURM_JOBS if given.on == "slurm" else min(cores, 32)

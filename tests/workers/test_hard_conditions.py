@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -69,11 +70,17 @@ def test_a_deleted_working_folder(kernel, tmp_path):
         kernel.ok(f"os.chdir({before!r})")
 
 
+def descriptors_like_ours(pid):
+    """Short of descriptors, IPython itself reopens its history and its event loop."""
+    links = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
+    return sum(any(kind in link for kind in ("socket:", "pipe:", "memfd:")) for link in links)
+
+
 def test_too_few_descriptors_is_an_error_that_loses_nothing(kernel):
     check_round_trip(kernel)
     process = psutil.Process(kernel.pid)
     limits, in_use = process.rlimit(psutil.RLIMIT_NOFILE), process.num_fds()
-    outcomes = set()
+    outcomes, ours = set(), descriptors_like_ours(kernel.pid)
     try:
         for room in range(1, 20):
             kernel.ok("back = None")
@@ -87,7 +94,7 @@ def test_too_few_descriptors_is_an_error_that_loses_nothing(kernel):
         process.rlimit(psutil.RLIMIT_NOFILE, limits)
     assert outcomes == {"ok", "error"}
     check_round_trip(kernel)
-    assert process.num_fds() <= in_use
+    wait_until(lambda: descriptors_like_ours(kernel.pid) <= ours)
 
 
 def test_a_stalled_reader_slows_the_worker_and_loses_nothing(kernel):

@@ -7,7 +7,6 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..allocation.claims import claim_for_worker
 from ..allocation.environment import MASK
@@ -21,9 +20,6 @@ from .display.console import IMPORTING
 from .handle import MAKE_UP, LocalHandle
 from .interrupts import Interrupts
 from .templates import Cards, Recipe, environment_for, template_for
-
-if TYPE_CHECKING:
-    pass
 
 
 def launch_here(

@@ -9,7 +9,6 @@ import threading
 from typing import Any
 
 from ..allocation.environment import our_variables
-from ..settings import Settings
 
 TASK_THREAD = "tfalloc-task"
 
@@ -30,9 +29,6 @@ _TOO_LATE_IN_A_CELL = (
 
 function: object = None
 """The function that this worker was started to call."""
-
-cards = Settings()
-"""This worker's `gpu`, which is also the default of any worker that it starts."""
 
 cell_tasks: set[asyncio.Task[Any]] = set()
 

@@ -297,8 +297,9 @@ def test_a_dataset_made_in_the_kernel_before_recording_says_what_it_lost(
     with contextlib.closing(Server()) as unprepared:
         nb = new_notebook(unprepared, tensorflow_server)
         nb.run("""
-            from tfalloc_magic.values import ambient_imports, hooks
-            ambient_imports._actions.clear()
+            from tfalloc_magic import imports
+            from tfalloc_magic.values import hooks
+            imports._wrappers.clear()
             import tensorflow as tf
             early = tf.data.Dataset.range(5).shuffle(5, seed=1).map(lambda x: x * 2)
             generated = tf.data.Dataset.from_generator(lambda: range(3), tf.int32)

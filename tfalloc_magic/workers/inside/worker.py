@@ -178,9 +178,7 @@ class Worker:
         importlib.invalidate_caches()
         plan = Plan.from_json(data["plan"])
         xla_cache.use(data["cache"])
-        settings = parse(data["settings"])
-        running.cards = settings.pick(["gpu"])
-        enforce(plan, settings)
+        enforce(plan, parse(data["settings"]))
         self._streams.show_unfinished_lines()
         self.send(Message("ready"))
 
