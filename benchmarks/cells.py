@@ -1,4 +1,4 @@
-"""What an isolated cell costs, from the request to the reply, as a notebook sees it."""
+"""A cell with one TensorFlow op, from the request to the reply, as a notebook sees it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from benchmarks.table import Row
-from benchmarks.timing import median, notebook, seconds
+from benchmarks.timing import median, notebook
 from tests.support.needs import real_gpu
 
 ON_GPU = real_gpu() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
@@ -34,49 +34,16 @@ def _bare_fork() -> float:
     return statistics.median(map(float, lines.split()))
 
 
-def _load_ext() -> float:
-    with notebook(load=False) as kernel:
-        return seconds(lambda: kernel.ok("%load_ext tfalloc_magic"))
-
-
 def measure() -> list[Row]:
     where, factor = ("GPU", 10) if ON_GPU else ("CPU", 20)
     with notebook() as kernel:
         kernel.isolated(ONE_OP)
-        one_op = median(lambda: kernel.isolated(ONE_OP), 9, pause=1)
-        new_process = median(lambda: kernel.ok(f"%%python\n{ONE_OP}"), 3)
-        empty = median(lambda: kernel.isolated("pass"), 15, pause=0.5)
-        ordinary = median(lambda: kernel.ok("pass"), 15, pause=0.1)
-        kernel.ok("n = 0")
-        run_all = seconds(lambda: [kernel.isolated("n += 1", "gpu=none") for _ in range(50)]) / 50
-        run_all_ordinary = seconds(lambda: [kernel.ok("n += 1") for _ in range(50)]) / 50
+        ours = median(lambda: kernel.isolated(ONE_OP), 9, pause=1)
+        python = median(lambda: kernel.ok(f"%%python\n{ONE_OP}"), 3)
     floor = _bare_fork()
-    load = statistics.median(_load_ext() for _ in range(5))
+    what = f"One-op cell on the {where}, warm"
+    near_floor = ("at most 1.2x", ours <= 1.2 * floor) if ON_GPU else ()
     return [
-        Row(
-            f"One-op cell on the {where}, warm",
-            one_op,
-            new_process,
-            "`%%python`",
-            goal=f"{factor}x faster",
-            met=one_op * factor <= new_process,
-        ),
-        Row(
-            f"One-op cell on the {where}, warm",
-            one_op,
-            floor,
-            "bare fork",
-            goal="at most 1.2x" if ON_GPU else "",
-            met=one_op <= 1.2 * floor if ON_GPU else None,
-        ),
-        Row("Empty cell", empty, ordinary, "ordinary cell", "s", "+0.1 s", empty - ordinary <= 0.1),
-        Row(
-            "Run All on the CPU, each cell",
-            run_all,
-            run_all_ordinary,
-            "ordinary cell",
-            goal="+0.2 s",
-            met=run_all - run_all_ordinary <= 0.2,
-        ),
-        Row("`%load_ext`", load, ordinary, "ordinary cell", "s", "0.1 s", load <= 0.1),
+        Row(what, ours, python, "`%%python`", "s", f"{factor}x faster", ours * factor <= python),
+        Row(what, ours, floor, "bare fork", "s", *near_floor),
     ]

@@ -51,13 +51,17 @@ class _Ledger:
             readings[part.name] = now
         return state, readings
 
-    def apply(self, part: Part, keys: list[str]) -> None:
-        """Sets those keys as exchanged. Other changes made here stay to be captured."""
+    def _write(self, part: Part, keys: list[str]) -> State:
+        """Sets those keys as exchanged, and returns how the part then reads."""
         local = read(part)
-        for key in keys:
-            if self.exchanged.get(key) != local.get(key):
-                write(part, key, self.exchanged.get(key))
-        now = read(part)
+        stale = [key for key in keys if self.exchanged.get(key) != local.get(key)]
+        for key in stale:
+            write(part, key, self.exchanged.get(key))
+        return read(part) if stale else local
+
+    def apply(self, part: Part, keys: list[str]) -> None:
+        """Other changes that were made here stay to be captured."""
+        now = self._write(part, keys)
         readings = self.readings.setdefault(part.name, {})
         for key in keys:
             readings.pop(key, None)
@@ -67,8 +71,7 @@ class _Ledger:
         """Brings a library that no cell has used here to the exchanged state."""
         with self.lock:
             if part.name not in self.readings:
-                self.apply(part, _keys_of(part, list(self.exchanged)))
-                self.readings[part.name] = read(part)
+                self.readings[part.name] = self._write(part, _keys_of(part, list(self.exchanged)))
 
 
 _ledger = _Ledger()

@@ -23,6 +23,13 @@ def prepare_template() -> None:
     prepare_kernel()
 
 
+def prepare_spare() -> None:
+    """A fork copies each page that it first touches, so a waiting worker touches them now."""
+    from . import ambient
+
+    ambient.capture(for_call=True)
+
+
 def prepare_kernel() -> None:
     """Has datasets recorded from the moment that this process has TensorFlow."""
     if is_imported("tensorflow"):

@@ -200,8 +200,7 @@ class Template:
         with self._lock, suppress(OSError):
             if not self._spare and self.usable:
                 self._spare = (self._fork(), cards)
-                if cards:
-                    self._spare[0].post(Message("prepare", cards._asdict()))
+                self._spare[0].post(Message("prepare", cards._asdict() if cards else {}))
 
 
 _templates: dict[Recipe, Template] = {}

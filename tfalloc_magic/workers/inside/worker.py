@@ -1,7 +1,7 @@
 """A worker's life: it answers requests in order until it is told to exit.
 
     request     answer
-    prepare                 a spare lists the devices ahead of its cell
+    prepare                 a spare does what it can ahead of its cell, such as listing devices
     start       ready       take the environment, the card and the share
     cell, call  started, [jupyter | input | magic]..., finished
     collect     values      what the cells changed
@@ -37,6 +37,7 @@ from ...errors import TfallocError
 from ...gpus.board import Label, Posting
 from ...settings import Settings, parse
 from ...values import calls
+from ...values.hooks import prepare_spare
 from ...values.link import WorkerLink
 from .. import running, xla_cache
 from ..channel import Channel, Message, wait_for
@@ -153,6 +154,10 @@ class Worker:
         self._post_label(**request.data)
 
     def _on_prepare(self, request: Message) -> None:
+        importlib.invalidate_caches()
+        prepare_spare()
+        if not request.data:
+            return
         if request.data["mask"] is None:
             os.environ.pop(MASK, None)
         else:
