@@ -12,7 +12,7 @@ _HERE = '__import__("offline")'
 _REWRITES = [
     (r"[\w.]*\bget_file\(", f"{_HERE}.get_file("),
     (r"[\w.]*mnist\.load_data\(", f"{_HERE}.digits("),
-    (r"""weights=['"]imagenet['"]""", "weights=None"),
+    (r"([\w.]*applications\.[A-Z]\w+)\(", rf"{_HERE}.pretrained(\1, "),
     (r"\b(initial_epochs|fine_tune_epochs) = 10\b", r"\1 = 2"),
 ]
 
@@ -29,6 +29,20 @@ def digits():
     images = random.integers(128, size=(1280, 28, 28), dtype="u1")
     images[np.arange(1280), 2 * labels + 4] += 127
     return (images[:1024], labels[:1024]), (images[1024:], labels[1024:])
+
+
+def pretrained(application, **options):
+    """Random weights, with batch statistics that fit them. Otherwise every feature is zero, and
+    rounding alone decides each prediction."""
+    model = application(**{**options, "weights": None})
+    momenta = {layer: layer.momentum for layer in model.layers if hasattr(layer, "momentum")}
+    for layer in momenta:
+        layer.momentum = 0.0
+    shape = [size or 96 for size in model.input_shape[1:]]
+    model(np.random.default_rng(0).uniform(-1, 1, (8, *shape)).astype("f"), training=True)
+    for layer, momentum in momenta.items():
+        layer.momentum = momentum
+    return model
 
 
 def get_file(fname, origin, **_):

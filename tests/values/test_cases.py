@@ -45,6 +45,13 @@ def test_magics_and_the_shell_see_variables_and_history(kernel):
     assert kernel.eval("z") == 2
 
 
+def test_a_figure_from_another_process_is_drawn(new_kernel):
+    kernel = new_kernel()
+    kernel.isolated("import matplotlib.pyplot as plt; fig, ax = plt.subplots()")
+    for result in (kernel.isolated("fig"), kernel.ok("fig")):
+        assert "image/png" in result.of("execute_result")[0]["data"]
+
+
 def test_a_figure_comes_back_without_being_drawn_again(kernel):
     source = "import matplotlib.pyplot as plt; fig, ax = plt.subplots(); ax.plot([2, 1])"
     result = kernel.isolated(source)

@@ -160,8 +160,8 @@ def test_harmless_leftovers_make_no_noise(nb):
 
 
 def test_an_object_with_state_in_c_is_refused_and_not_emptied(nb):
-    trip = nb.isolated("import re; found = re.match('a', 'a')")
-    assert trip.notices[0].startswith("found (Match) did not come back: it cannot be pickled")
+    trip = nb.isolated("import hashlib; digest = hashlib.md5(b'a')")
+    assert trip.notices[0].startswith("digest (HASH) did not come back: it cannot be pickled")
 
 
 def test_an_archive_of_arrays_is_opened_again(nb):
@@ -228,3 +228,37 @@ def test_what_a_dead_worker_took_with_it(nb):
     nb.quiet("lines = (line for line in 'a')", keep=True)
     sources = ["new = 1; old = 2", "log.append(len(read))"]
     assert nb.kernel.call("unreturned", sources) == (["lines", "new"], ["log", "old"])
+
+
+@pytest.mark.parametrize(
+    ("made", "changed", "read", "expected"),
+    [
+        ("d = {'a': 1}; view = d.items()", "d['b'] = 2", "list(view)", [("a", 1), ("b", 2)]),
+        (
+            "import collections; d = collections.OrderedDict(a=1, b=2); view = d.keys()",
+            "d.move_to_end('a')",
+            "list(view)",
+            ["b", "a"],
+        ),
+        ("data = bytearray(b'ab'); view = memoryview(data)", "data[0] = 65", "bytes(view)", b"Ab"),
+        (
+            "import re; found = [*re.finditer('(.)b', 'ab cb'), re.fullmatch('a+?', 'aa')]",
+            "found.reverse()",
+            "[match[0] for match in found]",
+            ["aa", "cb", "ab"],
+        ),
+        (
+            "import pandas as pd; df = pd.DataFrame({'k': 0, 'n': [1, 2]}); g = df.groupby('k')",
+            "df.loc[0, 'n'] = 10",
+            "g.n.sum().tolist()",
+            [12],
+        ),
+        ("from decimal import *", "getcontext().prec = 3", "str(Decimal(1) / 3)", "0.333"),
+    ],
+    ids=["dict", "OrderedDict", "memoryview", "match", "groupby", "decimal"],
+)
+def test_a_value_stays_tied_to_its_source(nb, made, changed, read, expected):
+    nb.quiet(made)
+    nb.quiet(changed)
+    assert nb.quiet(f"print({read})") == f"{expected}\n"
+    assert nb.eval(read) == expected

@@ -116,6 +116,18 @@ def test_autoreload_works_under_isolate_all(kernel, tmp_path):
         kernel.ok("%autoreload 0")
 
 
+def test_earlier_results_under_isolate_all(kernel):
+    kernel.ok("10")
+    kernel.ok("%tfalloc isolate=all")
+    assert kernel.ok("_ + 1").value == "11"
+    count = kernel.ok("_ + 1").reply["execution_count"]
+    assert kernel.ok(f"_, __, _{count}, Out[{count}]").value == "(12, 11, 12, 12)"
+    kernel.ok("_ = 'mine'")
+    assert kernel.ok("_").value == "'mine'"
+    kernel.ok("%tfalloc release")
+    assert "lasts only as long as its worker" in kernel.fails("_ + 1").error
+
+
 def test_an_error_under_isolate_all(kernel):
     kernel.ok("%tfalloc isolate=all")
     result = kernel.fails("x = 1\n1 / 0")

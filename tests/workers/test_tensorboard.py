@@ -25,6 +25,7 @@ def test_it_outlives_the_worker_and_takes_no_gpu_memory(new_machine, new_kernel,
     kernel.ok("%tfalloc release")
     words = f"--logdir {{folder}} --host 127.0.0.1 --port 0 --load_fast={reader}"
     shown = kernel.ok(f"%load_ext tensorboard\n%tensorboard {words}")
+    assert "already loaded" not in shown.text
     port = re.search(r"const port = (\d+)", str(shown.displays))[1]
     (board,) = (p for p in psutil.Process(kernel.pid).children() if "--logdir" in p.cmdline())
     try:

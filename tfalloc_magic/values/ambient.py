@@ -21,11 +21,11 @@ from tfalloc_magic.imports import after_import, is_imported
 from tfalloc_magic.values import ambient_libraries, ambient_logging
 from tfalloc_magic.values.ambient_parts import KNOWN, Part, State, differences, loaded, read, write
 from tfalloc_magic.values.tensorflow import ambient as tensorflow_parts
-from tfalloc_magic.values.tensorflow import ambient_keras
+from tfalloc_magic.values.tensorflow import ambient_keras, summaries
 
 KNOWN[:] = [
     part
-    for module in (ambient_libraries, ambient_logging, tensorflow_parts, ambient_keras)
+    for module in (ambient_libraries, ambient_logging, tensorflow_parts, ambient_keras, summaries)
     for part in module.PARTS
 ]
 

@@ -99,6 +99,16 @@ def _write_path(entry: str, in_front: bool | None) -> None:
         sys.path.insert(0 if in_front else len(sys.path), entry)
 
 
+def _read_decimal() -> dict[str, Any]:
+    context = sys.modules["decimal"].getcontext()
+    return {name: getattr(context, name) for name in ("prec", "rounding", "Emin", "Emax")}
+
+
+def _write_decimal(name: str, value: Any) -> None:
+    if value is not None:
+        setattr(sys.modules["decimal"].getcontext(), name, value)
+
+
 def _read_numpy_random() -> dict[str, Any]:
     kind, keys, *rest = sys.modules["numpy.random"].get_state()
     return {"state": (kind, keys.tolist(), *rest)}  # A list loads under any NumPy, or none.
@@ -188,6 +198,7 @@ PARTS = [
         lambda _, state: random.setstate(state) if state else None,
         stream=True,
     ),
+    Part("decimal", "decimal", _read_decimal, _write_decimal),
     Part("numpy.random", "numpy.random", _read_numpy_random, _write_numpy_random, stream=True),
     Part("NumPy", "numpy", _read_numpy, _write_numpy),
     Part("matplotlib", "matplotlib", _read_matplotlib, _write_matplotlib),

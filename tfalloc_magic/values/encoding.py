@@ -103,10 +103,8 @@ class Encoder:
             with notices.collecting() as notes:
                 return self._encode(obj, anchor), notes
         except Stays as stays:
-            why = str(stays)
-            return self.failure(obj, why, stays.attributes), [] if type(stays) is Leftover else [
-                why
-            ]
+            notes = [] if type(stays) is Leftover else [str(stays)]
+            return self.failure(obj, str(stays), stays.attributes), notes
         except MemoryError:
             why = "there was not enough memory to copy it"
         except CannotTravel as error:
@@ -300,7 +298,8 @@ class _Writer:
         if self.foreign:
             return cls in (inspect.Signature, inspect.Parameter) or kinds.is_small_value(cls)
         if self.opaque and obj is not self.encoder.namespace:
-            return not _must_be_linked(cls) and cls.__module__ != "__main__"
+            is_frame = cls.__name__ in ("DataFrame", "Series")  # As a groupby holds one.
+            return not (is_frame or _must_be_linked(cls) or cls.__module__ == "__main__")
         return False
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from . import handles, modules
+from . import handles, modules, rebuilt
 from .notices import CannotTravel
 from .records import CONTAINER, FROZEN, TOLERANT, Reduction, per_class
 
@@ -188,14 +188,17 @@ def reduce(obj: Any) -> Reduction:
     cls = type(obj)
     if cls in FILLS:
         return Reduction(cls, (), FILLS[cls], obj.copy(), CONTAINER)
-    if plan := handles.reduce(obj):
+    if plan := handles.reduce(obj) or rebuilt.reduce(obj):
         return plan
     if cls in _WEAK:
         items = list(obj) if cls is weakref.WeakSet else list(obj.items())
         return Reduction(cls, (), _fill_weak, items)
     if is_transparent(cls) and not has_own_pickling(cls):
         return reduce_structure(obj)
-    return _reduce_builtin(obj) or reduce_by_protocol(obj)
+    plan = _reduce_builtin(obj) or reduce_by_protocol(obj)
+    if rebuilt.is_figure(cls):
+        return plan._replace(make=rebuilt.make_figure, args=(plan.make, *plan.args))
+    return plan
 
 
 def _reduce_builtin(obj: Any) -> Reduction | None:

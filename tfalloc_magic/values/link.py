@@ -80,6 +80,8 @@ class KernelLink:
         self._stubs: set[str] = set()  # Those that it knows only by name.
         self._mentioned: set[str] = set()
         self._imports: set[str] = set()
+        self._history: dict[str, Any] = {}  # `_` and the like, as they were last sent.
+        self._results: list[Placeholder] = []
         self._stranded: list[str] = []  # Alive in a kept worker, and placeholders here.
 
     def send(
@@ -89,9 +91,7 @@ class KernelLink:
         usage, current = reads.of_source(source), _variables(self.namespace)
         wanted = usage.reads | set(extra)
         wanted |= {name for name in usage.aliases if type(current.get(name)) is types.ModuleType}
-        history = {
-            n: self.namespace[n] for n in wanted & set(self.namespace) if _HISTORY.fullmatch(n)
-        }
+        history = self._new_history(wanted)
         survey = Survey(self._ledger, trusting=idle)
         read = gather(survey, current | history, wanted)
         registered = {}
@@ -133,6 +133,26 @@ class KernelLink:
         self._stubs = (self._stubs | set(stubs)) & set(current) - set(fresh)
         self._given = {name: current[name] for name in self._given | fresh if name in current}
         return parcel, notices
+
+    def result_left_behind(self) -> Placeholder:
+        """What the kernel's `_` and `Out` hold for a result that stays in the worker."""
+        why = "under isolate=all, a cell's result lasts only as long as its worker"
+        self._results.append(make_placeholder("result", why, {}))
+        return self._results[-1]
+
+    def _new_history(self, wanted: set[str]) -> dict[str, Any]:
+        """Leaves out what would replace the worker's own record of its results."""
+        own, history = set(map(id, self._results)), {}
+        for name in filter(_HISTORY.fullmatch, wanted & set(self.namespace)):
+            value = self.namespace[name]
+            if name in ("Out", "_oh"):
+                stale = bool(own)
+            else:
+                unchanged = not name.strip("_") and value is self._history.get(name, "")
+                stale = unchanged or id(value) in own
+            if not stale:
+                history[name] = self._history[name] = value
+        return history
 
     def _add_the_rest(
         self, survey: Survey, current: dict[str, Any], named: dict[str, Entry], everything: bool

@@ -127,20 +127,41 @@ def test_what_cannot_travel_says_why_and_spent_objects_say_nothing(tf_nb):
         with tf.GradientTape() as spent: y = v * v
         spent.gradient(y, v)
         with tf.GradientTape() as tape: y = v * v
-        writer = tf.summary.create_file_writer('logs')
+        closed = tf.summary.create_file_writer('logs'); closed.close()
         holder = tf.Module(); holder.v = v; tf.saved_model.save(holder, 'saved')
-        holder.writer = tf.summary.create_file_writer('more')
+        holder.graph = tf.Graph()
         loaded = tf.saved_model.load('saved')
     """)
     assert sorted(notice.split(" did not come back")[0] for notice in trip.notices) == [
-        "A _ResourceSummaryWriter in holder",
+        "A Graph in holder",
         "loaded (_UserObject)",
         "tape (GradientTape)",
-        "writer (_ResourceSummaryWriter)",
     ]
     assert tf_nb.quiet("print(float(holder.v))") == "1.0\n"
     with pytest.raises(Failed, match=r"GradientTape stayed in another process.*keep"):
         tf_nb.isolated("tape.gradient(y, v)")
+
+
+@pytest.mark.core
+def test_a_summary_writer_goes_on_in_its_folder_and_stays_the_default(tf_nb):
+    tf_nb.quiet("""
+        import glob, os
+        named, default = (tf.summary.create_file_writer(name) for name in ('named', 'default'))
+        default.set_as_default(step=7)
+        @tf.function
+        def log(step):
+            with named.as_default(): tf.summary.scalar('loss', 1., step=step)
+        log(tf.constant(1, tf.int64))
+        os.mkdir('elsewhere'); os.chdir('elsewhere')
+    """)
+    tf_nb.quiet("log(tf.constant(2, tf.int64)); named.flush()")
+    tf_nb.quiet("tf.summary.scalar('rate', 1.); tf.summary.flush()")
+    assert tf_nb.quiet("""
+        for name in ('named', 'default'):
+            files = glob.glob(f'../{name}/*')
+            events = (e for f in files for e in tf.compat.v1.train.summary_iterator(f))
+            print(len(files), max(event.step for event in events), named is not None)
+    """) == ("2 2 True\n2 7 True\n")
 
 
 def test_a_kept_worker_keeps_a_tape_and_the_variables_that_it_watches(tf_nb):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tfalloc_magic.values.notices import inexact
-from tfalloc_magic.values.tensorflow import ambient_seeds
+from tfalloc_magic.values.tensorflow import ambient_seeds, summaries
 from tfalloc_magic.values.tensorflow.traces import internal
 
 CALL = "_tfalloc_call"
@@ -40,6 +40,7 @@ def record() -> None:
     for hook in (_record_calls, _record_generators, _keep_seed_generators, _count_steps):
         _install(hook)
     _install(ambient_seeds.watch)
+    _install(summaries.watch)
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def _install(hook: Callable[[], None]) -> None:
     try:
         hook()
     except (AttributeError, ImportError, KeyError) as error:
-        inexact(f"This TensorFlow has moved a part that Datasets need to travel exactly: {error}")
+        inexact(f"This TensorFlow has moved a part that values need to travel exactly: {error}")
 
 
 def _record_calls() -> None:

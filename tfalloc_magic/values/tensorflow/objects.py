@@ -11,9 +11,9 @@ import tensorflow as tf
 from .. import instances
 from ..notices import CannotTravel
 from ..records import FOREIGN, FROZEN, WHOLE, Label, Leftover, Reduction, finish_later, per_class
-from . import datasets, deferred, functions, keras, kinds, tables, variables
+from . import datasets, deferred, functions, keras, kinds, summaries, tables, variables
 
-_LOADED = "a loaded SavedModel cannot be saved in memory, so load it where it is used"
+_LOADED = "it is part of a loaded SavedModel, which cannot be saved in memory"
 _REFUSED = {
     "GradientTape": "a tape's recording cannot be saved",
     "ForwardAccumulator": "its recording cannot be saved",
@@ -22,7 +22,7 @@ _REFUSED = {
     "BaseSession": "a Session belongs to its process",
     "Context": "it belongs to its process",
     "Interpreter": "a TFLite interpreter cannot be saved",
-    "SummaryWriter": "a summary writer holds an open file",
+    "SummaryWriter": "this kind of summary writer holds an open file",
     "_UserObject": _LOADED,
     "_SignatureMap": _LOADED,
     "RevivedLayer": _LOADED,
@@ -88,7 +88,7 @@ def _reduce(obj: Any) -> Reduction:
 def _reduce_special(obj: Any, lineage: tuple[str, ...]) -> Reduction | None:
     if variables.is_variable(obj):
         return variables.reduce_variable(obj)
-    for reducer in (datasets.reduce, functions.reduce, tables.reduce):
+    for reducer in (datasets.reduce, functions.reduce, summaries.reduce, tables.reduce):
         if (parts := reducer(obj)) is not NotImplemented:
             kind = "Dataset" if "DatasetV2" in lineage else deferred.real_kind(obj).__name__
             summary = (datasets.describe(obj) or functions.describe(obj) or kind).partition(" ")
@@ -149,4 +149,9 @@ def _make_strategy(cls: Any, devices: tuple[str, ...]) -> Any:
     present = [device.name for device in tf.config.list_logical_devices()]
     if missing := [name for name in devices if not name.endswith(tuple(present))]:
         raise CannotTravel(f"its strategy uses {missing[0]}, which this worker was not given")
-    return cls(list(devices) if cls is tf.distribute.MirroredStrategy else devices[0])
+    logger = tf.get_logger()
+    disabled, logger.disabled = logger.disabled, True  # It said which devices when it was made.
+    try:
+        return cls(list(devices) if cls is tf.distribute.MirroredStrategy else devices[0])
+    finally:
+        logger.disabled = disabled

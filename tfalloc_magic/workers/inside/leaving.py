@@ -15,6 +15,8 @@ import threading
 import weakref
 from contextlib import suppress
 
+from ...values.tensorflow.deferred import real_kind
+
 # Writers with buffers of their own, by the name of a class that they inherit from.
 _WRITERS = {
     "SummaryWriter",  # tf.summary and PyTorch. tf.summary.flush() covers only the default one.
@@ -38,7 +40,8 @@ def flush_writers() -> None:
     for candidate in gc.get_objects():
         kind = type(candidate)
         if kind not in kinds:
-            kinds[kind] = _is_writer(kind)
+            # One that has travelled and was not used here would open a file for nothing.
+            kinds[kind] = _is_writer(kind) and real_kind(candidate) is kind
         if kinds[kind]:
             with suppress(Exception):  # Closed, or read-only.
                 candidate.flush()

@@ -126,6 +126,7 @@ class Shell:
             _InteractiveShell.__name__ = "TerminalInteractiveShell"
         builtins.get_ipython = self._shell.get_ipython  # type: ignore[attr-defined]
         self._heading = ""
+        self._latest_results: dict[str, object] = {"_": "", "__": "", "___": ""}
         self._shell.input_transformers_post.append(self._add_heading)
         self._state = shell_state.Follower(self._shell)
         self._shell.run_cell("pass", silent=True)
@@ -141,15 +142,23 @@ class Shell:
         self._kernel.session.session = os.urandom(16).hex()
         for name in shell_state.KERNEL_MAGICS:
             self._forward_magic(name)
+        # Loading it here would replace the forwarded magic with its own.
+        self._shell.extension_manager.loaded.add("tfalloc_magic")
+        for name in ("load_ext", "reload_ext"):
+            self._forward_magic(name, only="tensorboard")
         self._shell.register_magic_function(_already_isolated, "cell", "tf_isolated")
 
-    def _forward_magic(self, name: str) -> None:
+    def _forward_magic(self, name: str, only: str | None = None) -> None:
+        """Has the kernel run the magic: always, or `only` with that line."""
+        own = self._shell.find_line_magic(name) if only else None
+
         def forward(line: str) -> None:
-            self._worker.ask(Message("magic", {"name": name, "line": line}))
+            if own and line.partition("#")[0].strip() != only:
+                own(line)
+            else:
+                self._worker.ask(Message("magic", {"name": name, "line": only or line}))
 
         self._shell.register_magic_function(forward, "line", name)
-        # Loading the extension here would replace the magic above with its own.
-        self._shell.extension_manager.loaded.add(shell_state.KERNEL_MAGICS[name])
 
     def _add_heading(self, lines: list[str]) -> list[str]:
         """Stands in for the magic's own line, so that line numbers match what the user sees."""
@@ -159,6 +168,10 @@ class Shell:
     def prepare(self, request: dict[str, Any]) -> None:
         self._kernel.set_parent([], request["parent"], "shell")
         self._state.follow(request["shell"])
+        # IPython stops updating `_` once somebody else has set it, as the kernel may just have.
+        for name, before in self._latest_results.items():
+            if self.namespace.get(name, "") is not before:
+                setattr(self._shell.displayhook, name, self.namespace.get(name, ""))
 
     def run(
         self, request: dict[str, Any], loop: asyncio.AbstractEventLoop, interrupts: Interrupts
@@ -174,6 +187,7 @@ class Shell:
             result.error_in_exec = error
         if os.getpid() != pid:
             os._exit(0)
+        self._latest_results = {name: self.namespace.get(name, "") for name in self._latest_results}
         held, shell.held = shell.held, None
         raised = result.error_before_exec or result.error_in_exec
         failure = None

@@ -132,6 +132,8 @@ class Cells:
             if resident.link.last_value is not None and relay.showed_result:
                 self._shell.displayhook.update_user_ns(resident.link.last_value)
                 self._shell.displayhook.fill_exec_result(resident.link.last_value)
+        elif relay.showed_result:
+            self._shell.displayhook.update_user_ns(resident.link.result_left_behind())
         resident.cells += 1
         self.shell_state.adopt(outcome["shell"])
         relay.deliver(outcome["payloads"])
