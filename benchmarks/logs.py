@@ -1,4 +1,4 @@
-"""Ten million lines through `tfalloc run logfile= tail=1000`, beside `tail -n 1000`."""
+"""Ten million lines with `logfile= tail=1000`, in a script and a cell, beside `tail -n 1000`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks.table import Row
+from benchmarks.timing import notebook, seconds
 
 LINES = 10_000_000
 
@@ -51,29 +52,25 @@ def _coreutils(folder: Path) -> float:
     return LINES / (time.perf_counter() - began)
 
 
+def _in_a_cell(folder: Path) -> float:
+    """Unlike the script, this calls `print` for each line."""
+    loop = f"for n in range({LINES}): print(f'step {{n}} - loss: 0.6931 - accuracy: 0.5012')"
+    with notebook() as kernel:
+        kernel.isolated("pass", "gpu=none")
+        settings = f"gpu=none logfile={folder}/cell.log tail=1000"
+        return LINES / seconds(lambda: kernel.isolated(loop, settings, timeout=600))
+
+
 def measure() -> list[Row]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _, small = _ours(LINES // 10, folder)
         rate, large = _ours(LINES, folder)
-        baseline = _coreutils(folder)
+        printed, baseline = _in_a_cell(folder), _coreutils(folder)
+    tail = baseline, "`tail -n 1000`", "lines/s", "500,000 lines/s"
+    before = small, "at 1 million lines", "MiB", "flat"
     return [
-        Row(
-            "Bounded log, 10 million lines",
-            rate,
-            baseline,
-            "`tail -n 1000`, which writes only at the end",
-            "lines/s",
-            "at least 500,000 lines/s",
-            rate >= 500_000,
-        ),
-        Row(
-            "Bounded log, peak memory at 10 million lines",
-            large,
-            small,
-            "at 1 million lines",
-            "MiB",
-            "at most 1.1",
-            large <= 1.1 * small,
-        ),
+        Row("Bounded log of a script", rate, *tail, rate >= 500_000),
+        Row("Bounded log of a cell", printed, *tail, printed >= 500_000),
+        Row("Bounded log, peak memory at 10 million lines", large, *before, large <= 1.1 * small),
     ]

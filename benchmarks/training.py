@@ -16,7 +16,8 @@ layers = [keras.layers.Dense(512, activation="relu") for _ in range(3)]
 model = keras.Sequential([keras.Input((256,)), *layers, keras.layers.Dense(10, "softmax")])
 model.compile("sgd", "sparse_categorical_crossentropy")
 """
-FIT = "history = model.fit(x, y, batch_size=128, epochs={})"
+# With no progress bar, whose redrawing costs an ordinary kernel more than it does a worker.
+FIT = "history = model.fit(x, y, batch_size=128, epochs={}, verbose=2)"
 TIMED = f"began = time.perf_counter()\n{FIT}\ntook = time.perf_counter() - began"
 
 

@@ -1,14 +1,21 @@
 """Decides whether two runs of a cell showed the same, and if not, whether tfalloc said why."""
 
+import base64
 import difflib
 import hashlib
+import io
 import re
 from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NOTICE = re.compile(r"^tfalloc: (.*)\n?", re.MULTILINE)
 # These do not explain a difference in the cell that shows them.
 _BESIDE_THE_POINT = re.compile("on the CPU|No GPU|did not come back", re.IGNORECASE)
+# TensorFlow's sums differ in their last digits between ordinary runs, and so a curve's shading.
+_SHADES = 4
 _UNIT = r"(?:[nuµμm]?s|sec|seconds?|min)\b"
 _KERNEL = r"runpy|ipykernel\w*|traitlets|tornado|asyncio|IPython|tfalloc_magic/workers"
 _INCIDENTAL = [
@@ -52,7 +59,17 @@ def _stream(outputs, name):
     return "".join(one["text"] for one in outputs if one.get("name") == name)
 
 
-def shown(outputs):
+def _picture(content, seen):
+    """Its number among the different pictures that have been `seen`."""
+    pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(content))), int)
+    for number, other in enumerate(seen):
+        if other.shape == pixels.shape and np.abs(other - pixels).max() <= _SHADES:
+            return number
+    seen.append(pixels)
+    return len(seen) - 1
+
+
+def shown(outputs, pictures):
     """What a reader sees, as lines, without timings, addresses, temporary paths or our own."""
     parts = [_stream(outputs, "stdout")]
     for output in outputs:
@@ -61,7 +78,9 @@ def shown(outputs):
             parts.append(f"{output['ename']}: {output['evalue']}")
         elif "tfalloc-line" not in data.get("text/html", ""):
             for kind, content in sorted(data.items()):
-                if kind.startswith("image/"):
+                if kind == "image/png":
+                    parts.append(f"{kind} {_picture(content, pictures)}")
+                elif kind.startswith("image/"):
                     parts.append(f"{kind} {hashlib.sha256(content.encode()).hexdigest()[:12]}")
                 elif kind.startswith("text/"):
                     parts.append(content)
@@ -93,7 +112,9 @@ def cells(sources, ordinary, other):
     """An earlier cell's explanation counts for a later one that uses a name which it bound."""
     verdicts, explained = [], {}
     for number, (source, expected, got) in enumerate(zip(sources, ordinary, other, strict=True), 1):
-        diff = list(difflib.unified_diff(shown(expected), shown(got), lineterm="", n=0))[2:]
+        pictures = []
+        sides = shown(expected, pictures), shown(got, pictures)
+        diff = list(difflib.unified_diff(*sides, lineterm="", n=0))[2:]
         said = _said(got)
         earlier = [explained[name] for name in re.findall(r"\w+", source) if name in explained]
         reason = None

@@ -1,8 +1,11 @@
+import base64
+import io
 import subprocess
 import sys
 
 import nbformat
 from nbformat.v4 import new_code_cell, new_notebook, new_output
+from PIL import Image
 
 from benchmarks.tutorials import compare
 from tests.support.kernels import ROOT, environment
@@ -12,13 +15,20 @@ def printed(text, name="stdout"):
     return [new_output("stream", name=name, text=text)]
 
 
+def drawn(shade):
+    Image.new("L", (2, 2), shade).save(file := io.BytesIO(), "png")
+    content = base64.b64encode(file.getvalue()).decode()
+    return [new_output("display_data", data={"image/png": content})]
+
+
 def test_only_what_is_incidental_is_ignored():
     first = printed("1/2 - 3s 12ms/step\r2/2 - 4s 9ms/step - loss: 0.5\n<A at 0x7f0012345678>")
     again = printed("2/2 - 0s 800us/step - loss: 0.5\n<A at 0x7f00abcdef01>")
     other = printed("2/2 - 0s 800us/step - loss: 0.6\n<A at 0x7f00abcdef01>")
-    assert compare.shown(first) == compare.shown(again) != compare.shown(other)
-    images = [[new_output("display_data", data={"image/png": data})] for data in ("AA", "AB")]
-    assert compare.shown(images[0]) != compare.shown(images[1])
+    assert compare.shown(first, []) == compare.shown(again, []) != compare.shown(other, [])
+    seen = []
+    black, nearly, grey = (compare.shown(drawn(shade), seen) for shade in (0, 3, 20))
+    assert black == nearly != grey
 
 
 def test_an_explanation_covers_its_cell_and_those_that_use_its_names():

@@ -1,10 +1,12 @@
 """An isolated cell shows what an ordinary one would."""
 
+import os
 import re
 
 import pytest
 
 from tests.support.kernels import isolated
+from tests.support.needs import need
 
 pytestmark = pytest.mark.core
 
@@ -197,6 +199,18 @@ def test_tail_bounds_the_cell_and_the_log(kernel, tmp_path):
     latest = [str(n) for n in range(49_995, 50_000)]
     assert result.stdout.splitlines() == ["[49,995 earlier lines dropped]", *latest]
     assert log.read_text().splitlines() == latest
+
+
+def test_after_a_flood_each_line_again_survives_a_crash(kernel):
+    need(os.path.exists("/proc/thread-self/io"), "a flood is noticed by Linux's count of writes")
+    code = """
+        import os, sys, time
+        while sys.stdout.line_buffering: print("flood")
+        while not sys.stdout.line_buffering: time.sleep(0.05)
+        print("last words")
+        os.kill(os.getpid(), 9)
+    """
+    assert kernel.fails(isolated(code, "tail=2")).stdout.endswith("flood\nlast words\n")
 
 
 def test_a_log_holds_the_output_and_the_error(kernel, tmp_path):

@@ -68,6 +68,7 @@ def _start_one(
                 "sys_path": recipe.sys_path(),
                 "plan": plan.to_json(),
                 "cache": hardware,
+                "batch_floods": settings.tail is not None,
                 "settings": settings.pick(MAKE_UP).words(),
             }
             handle.plan = plan

@@ -15,8 +15,11 @@ import termios
 import threading
 import time
 from contextlib import suppress
+from typing import Any
 
 _LINE_BUFFERED = 1  # _IOLBF
+# Writes in a fifth of a second: of lines, for a flood to begin, and of blocks, for it to go on.
+_FLOOD, _EBB = 2_000, 25
 _libc = ctypes.CDLL(None)
 
 
@@ -32,7 +35,7 @@ def open_streams() -> None:
 class Streams:
     def __init__(self, stdout: int, stderr: int) -> None:
         self._pipes = (stdout, stderr)  # Our own copies: a cell may redirect descriptors 1 and 2.
-        self._streams = (sys.stdout, sys.stderr)
+        self._streams: tuple[Any, Any] = (sys.stdout, sys.stderr)
         self._flushing = threading.RLock()
         self.flush()
         os.dup2(stdout, 1)
@@ -49,14 +52,26 @@ class Streams:
     def _renew_lock(self) -> None:
         self._flushing._at_fork_reinit()  # type: ignore[attr-defined]
 
-    def show_unfinished_lines(self) -> None:
-        """Starts the thread that flushes `print(".", end="")` within a moment, as a kernel does."""
+    def show_unfinished_lines(self, batch_floods: bool) -> None:
+        """Starts the thread that flushes `print(".", end="")` within a moment, as a kernel does.
+
+        With `batch_floods`, a flood is written in blocks, since a write for each line would take
+        most of its time. A crash in a flood then loses the last block.
+        """
 
         def flush_often() -> None:
+            before, flooding = _writes(), False
             while True:
                 time.sleep(0.2)
                 with self._flushing:
                     self._flush_python()
+                    if batch_floods:
+                        now = _writes()
+                        was, flooding = flooding, now - before > (_EBB if flooding else _FLOOD)
+                        before = now
+                        if flooding != was:
+                            with suppress(ValueError, OSError, RuntimeError):
+                                self._streams[0].reconfigure(line_buffering=not flooding)
 
         threading.Thread(target=flush_often, name="tfalloc-flush", daemon=True).start()
 
@@ -78,6 +93,13 @@ class Streams:
         deadline = time.monotonic() + 2
         while any(map(_unread, self._pipes)) and time.monotonic() < deadline:
             time.sleep(0.0001)
+
+
+def _writes() -> int:
+    """How many the main thread has made, or 0 where Linux does not count them."""
+    with suppress(OSError, IndexError), open(f"/proc/self/task/{os.getpid()}/io", "rb") as counts:
+        return int(counts.read().partition(b"syscw:")[2].split()[0])
+    return 0
 
 
 def _unread(pipe: int) -> bool:

@@ -184,7 +184,7 @@ class Worker:
         plan = Plan.from_json(data["plan"])
         xla_cache.use(data["cache"])
         enforce(plan, parse(data["settings"]))
-        self._streams.show_unfinished_lines()
+        self._streams.show_unfinished_lines(data["batch_floods"])
         self.send(Message("ready"))
 
     def _begin(self, notices: list[str]) -> None:

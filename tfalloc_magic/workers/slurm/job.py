@@ -56,7 +56,7 @@ class Job(Handle):
                 sys.executable,
                 "slurm.node",
                 folder=str(self._folder),
-                settings=self._request.on_node.pick([*MAKE_UP, "wait"]).words(),
+                settings=self._request.on_node.pick([*MAKE_UP, "wait", "tail"]).words(),
                 front=this_front(),
             )
             guard = boot_command(
