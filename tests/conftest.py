@@ -17,6 +17,10 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("install"))  # The longest go first.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not real_gpu():
         pytest.skip("needs a real NVIDIA card")

@@ -100,4 +100,4 @@ def test_soak(new_machine, new_kernel, tmp_path):
     assert outcomes[0] and outcomes[1]
     assert process.num_fds() <= descriptors
     # Each cell moves 32 MiB each way, so even a rare leak would pass this bound.
-    assert process.memory_info().rss - memory < 100 << 20
+    assert process.memory_info().rss - memory < 64 << 20

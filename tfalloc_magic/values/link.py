@@ -192,9 +192,13 @@ class KernelLink:
             self._ledger.forget(message["forget"])
             self._note(set(values) | deleted, newer)
         else:
-            self._ledger.clear()
-            self._seen, self._given = None, {}
+            self.let_go()
         return [*message["notices"], *delivery.notices]
+
+    def let_go(self) -> None:
+        """The worker is gone. A traceback may keep this link, but must not keep the values."""
+        self._ledger.clear()
+        self._seen, self._given, self._history = None, {}, {}
 
     def _note(self, returned: set[str], newer: set[str]) -> None:
         """Brings the books up to date, except on what the worker has yet to be told."""

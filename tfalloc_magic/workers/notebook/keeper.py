@@ -7,6 +7,7 @@ variables: what it collects waits here until the main thread calls `settle`.
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -59,14 +60,17 @@ class Keeper:
         except BaseException as error:
             if attendance.refused and resident.cells:
                 raise  # A kept worker is still well, and may hold the only copy of some values.
+            losses = resident.losses()
             self.drop()
+            traceback.clear_frames(error.__traceback__)  # They may hold large values.
             if isinstance(error, TfallocError | Stopped):
-                raise type(error)(f"{error}\n{resident.losses()}") from None
+                raise type(error)(f"{error}\n{losses}") from None
             raise
 
     def drop(self) -> None:
         resident, self.resident = self.resident, None
         if resident:
+            resident.link.let_go()
             resident.handle.close()
 
     def bring_back(
