@@ -164,6 +164,20 @@ def test_an_object_with_state_in_c_is_refused_and_not_emptied(nb):
     assert trip.notices[0].startswith("digest (HASH) did not come back: it cannot be pickled")
 
 
+def test_closed_connections_and_pictures_make_no_noise(nb):
+    trip = nb.isolated("""
+        import os, socket, sqlite3
+        from PIL import Image
+        Image.new('L', (1, 1), 7).save('a.png')
+        with Image.open('a.png') as unread, socket.socket() as s, os.scandir() as entries: pass
+        with Image.open('a.png') as picture: picture.load()
+        closed, live = sqlite3.connect(':memory:'), sqlite3.connect(':memory:')
+        cursor = closed.cursor(); closed.close()
+    """)
+    assert [notice.split()[0] for notice in trip.notices] == ["live"]
+    assert nb.eval("picture.getpixel((0, 0))") == 7
+
+
 def test_an_archive_of_arrays_is_opened_again(nb):
     nb.quiet("import numpy as np; np.savez('a', x=[1]); archive = np.load('a.npz')")
     assert nb.quiet("print(archive['x'])") == "[1]\n"

@@ -58,6 +58,25 @@ def _always(obj: Any) -> bool:
     return True
 
 
+def _fails(probe: Callable[[Any], object]) -> Callable[[Any], bool]:
+    """For an object that tells whether it is closed only by refusing to work."""
+
+    def is_closed(obj: Any) -> bool:
+        try:
+            probe(obj)
+        except Exception:
+            return True
+        return False
+
+    return is_closed
+
+
+def _image(image: Any) -> None:
+    if image.fp is None and _fails(lambda image: image.load())(image):
+        raise Leftover("its file was closed before it was read")
+
+
+_CONNECTION = "a connection belongs to its process"
 _CHILD = "a child process belongs to its parent"
 _OF_A_FILE = _stays("it worked on a file of its process", _always)
 _RULES: dict[str, Rule] = {
@@ -68,6 +87,11 @@ _RULES: dict[str, Rule] = {
     "tempfile._TemporaryFileWrapper": _file,
     "_csv.reader": _OF_A_FILE,
     "_csv.writer": _OF_A_FILE,
+    "posix.ScandirIterator": _OF_A_FILE,
+    "PIL.ImageFile": _image,
+    "tensorflow.TFRecordWriter": _stays(
+        "an open file belongs to its process", _fails(lambda writer: writer.flush())
+    ),
     "numpy.NpzFile": _npz,
     "h5py.HLObject": _stays("an open HDF5 file belongs to its process", lambda obj: not obj),
     "tqdm.tqdm": _stays("a progress bar belongs to its process", lambda bar: bar.disable, "n"),
@@ -79,9 +103,10 @@ _RULES: dict[str, Rule] = {
     "multiprocessing.Pool": _stays(
         "a pool belongs to its process", lambda pool: getattr(pool, "_state", "RUN") != "RUN"
     ),
-    "multiprocessing._ConnectionBase": _stays(
-        "a connection belongs to its process", lambda obj: obj.closed
-    ),
+    "multiprocessing._ConnectionBase": _stays(_CONNECTION, lambda obj: obj.closed),
+    "socket.socket": _stays(_CONNECTION, lambda obj: obj.fileno() < 0),
+    "sqlite3.Connection": _stays(_CONNECTION, _fails(lambda obj: obj.total_changes)),
+    "sqlite3.Cursor": _stays(_CONNECTION, _fails(lambda obj: obj.connection.total_changes)),
     "concurrent.Executor": _stays(
         "an executor belongs to its process",
         lambda obj: any(vars(obj).get(key) for key in ("_shutdown", "_shutdown_thread", "_closed")),

@@ -65,7 +65,7 @@ class Delivery:
             whole = type(value) is Placeholder or type(canonical(value)) is Record
             outcome = "did not arrive" if self._ledger.in_worker else "stays parked"
             subject = name if whole else f"A part of {name}"
-            self.notices.append(f"{subject} {outcome}: {loader.problems[before]}.")
+            self.notices.append(f"{subject} {outcome}: {loader.problems[before].rstrip('.')}.")
         return value
 
     def values(self, keys: dict[str, int]) -> dict[str, Any]:

@@ -127,6 +127,7 @@ def test_what_cannot_travel_says_why_and_spent_objects_say_nothing(tf_nb):
         with tf.GradientTape() as spent: y = v * v
         spent.gradient(y, v)
         with tf.GradientTape() as tape: y = v * v
+        with tf.io.TFRecordWriter('a.tfrecord') as records, tf.compat.v1.Session() as session: pass
         closed = tf.summary.create_file_writer('logs'); closed.close()
         holder = tf.Module(); holder.v = v; tf.saved_model.save(holder, 'saved')
         holder.graph = tf.Graph()

@@ -73,6 +73,8 @@ def _reduce(obj: Any) -> Reduction:
     for name in lineage:
         if name in _SPENT or (name == "GradientTape" and getattr(obj, "_tape", None) is None):
             raise Leftover(_SPENT.get(name, "it was a tape that had been used up"))
+        if name == "BaseSession" and obj._closed:
+            raise Leftover("it was a closed Session")
         if name in _REFUSED:
             raise CannotTravel(_REFUSED[name])
     trackable = "Trackable" in lineage
