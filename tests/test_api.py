@@ -4,7 +4,6 @@ from tests.gpusim.driver import Driver, holder
 from tests.support.scripts import run
 
 
-@pytest.mark.core
 def test_allocate_is_silent_holds_and_raises_when_it_is_too_late(new_machine):
     source = """
         from tfalloc_magic import allocate

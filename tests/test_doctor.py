@@ -35,7 +35,6 @@ def doctor(tmp_path):
     return examine
 
 
-@pytest.mark.core
 def test_a_healthy_machine(doctor, new_machine):
     machine = new_machine()
     report = doctor(machine.env, status=0)

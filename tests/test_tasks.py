@@ -38,7 +38,6 @@ def lingering(path):
     return int(wait_until(lambda: path.exists() and path.read_text()))
 
 
-@pytest.mark.core
 def test_a_script_needs_no_guard_and_loads_no_tensorflow(tmp_path):
     stdout = run_script(
         tmp_path,

@@ -18,7 +18,7 @@ def machine(new_machine):
 
 @pytest.fixture(scope="module")
 def kernel(machine, tmp_path_factory):
-    env = {**machine.env, "JPY_SESSION_NAME": "/work/mine.ipynb"}
+    env = {**machine.env, "JPY_SESSION_NAME": "/notebooks/mine.ipynb"}
     kernel = Kernel(tmp_path_factory.mktemp("notebook"), env=env)
     kernel.ok(hold(1548))
     yield kernel

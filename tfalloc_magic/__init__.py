@@ -7,6 +7,7 @@ environment needs none of the kernel's libraries.
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +51,8 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
+    if os.name != "posix":
+        raise TfallocError("tfalloc_magic needs Linux. On Windows, run Jupyter under WSL.")
     from .magics import load
 
     load(shell)

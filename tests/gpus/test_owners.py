@@ -49,13 +49,13 @@ def test_a_plain_process_has_a_user_a_command_and_an_age(machine, probe):
 
 @pytest.mark.core
 def test_a_kernel_and_its_fork_belong_to_its_notebook(machine, probe, new_kernel):
-    kernel = new_kernel(env={**machine.env, "JPY_SESSION_NAME": "/work/a.ipynb"}, load=False)
+    kernel = new_kernel(env={**machine.env, "JPY_SESSION_NAME": "/notebooks/a.ipynb"}, load=False)
     kernel.ok(FORK)
     kernel.ok(hold(100))
     found = {pid: (p.role, p.kernel, p.notebook) for pid, p in on_card(probe).items()}
     assert found == {
-        kernel.pid: ("kernel", kernel.pid, "/work/a.ipynb"),
-        kernel.eval("child"): ("child", kernel.pid, "/work/a.ipynb"),
+        kernel.pid: ("kernel", kernel.pid, "/notebooks/a.ipynb"),
+        kernel.eval("child"): ("child", kernel.pid, "/notebooks/a.ipynb"),
     }
 
 

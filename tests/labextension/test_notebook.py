@@ -15,7 +15,6 @@ tf.raw_ops.Empty(shape=[1 << 30], dtype=tf.uint8, init=False)
 """
 
 
-@pytest.mark.core
 def test_the_widget_moves_during_a_busy_cell_and_is_saved_as_a_still(lab, machine, server):
     server.write_notebook("live.ipynb", LOAD, "%tfalloc monitor", "import time; time.sleep(300)")
     lab.open("live.ipynb")

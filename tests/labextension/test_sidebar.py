@@ -157,7 +157,6 @@ def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server):
     lab.reload()
 
 
-@pytest.mark.core
 def test_it_works_in_notebook_7(browser, machine, server):
     server.notebook("seven.ipynb").ok(hold(1548))
     tab = Tab(browser, server, "notebooks/seven.ipynb")

@@ -25,7 +25,7 @@ def holder():
     """Holds 2 GiB and a context."""
     with subprocess.Popen(
         [sys.executable, "-c", f"{hold(2048)}\nprint(flush=True)\n__import__('sys').stdin.read()"],
-        env=environment({"JPY_SESSION_NAME": "/work/holder.ipynb"}),
+        env=environment({"JPY_SESSION_NAME": "/notebooks/holder.ipynb"}),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     ) as process:
@@ -63,7 +63,7 @@ def test_the_processes_agree_with_nvidia_smi_and_have_their_notebook(holder):
     }
     assert {pid: ours[pid]["memory"] / MIB for pid in theirs} == pytest.approx(theirs, abs=1)
     if holder.pid in theirs:
-        assert ours[holder.pid]["notebook"] == "/work/holder.ipynb"
+        assert ours[holder.pid]["notebook"] == "/notebooks/holder.ipynb"
         assert 2048 < theirs[holder.pid] < 2048 + 1024
     else:  # In this container the driver gives the host's pids, or none.
         assert not any(process["user"] for process in ours.values())

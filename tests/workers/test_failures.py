@@ -8,7 +8,6 @@ import pytest
 from tests.support.kernels import isolated, wait_until
 from tests.support.processes import alive, helpers
 
-pytestmark = pytest.mark.core
 
 STUBBORN = """
     import signal, time
@@ -19,6 +18,7 @@ STUBBORN = """
 """
 
 
+@pytest.mark.core
 def test_a_traceback_shows_the_cells_own_lines_once(kernel):
     defined = kernel.ok("def half(n):\n    return 1 / n").reply["execution_count"]
     result = kernel.fails(isolated("done = 'so far'\nhalf(0)\nnever = 1"))
@@ -33,6 +33,7 @@ def test_a_traceback_shows_the_cells_own_lines_once(kernel):
     assert kernel.eval("(done, 'never' in dir())") == ("so far", False)
 
 
+@pytest.mark.core
 def test_an_error_stops_run_all(kernel):
     cells = [kernel.start(isolated("1 / 0")), kernel.start("x = 1")]
     assert [kernel.finish(cell).reply["status"] for cell in cells] == ["error", "aborted"]
@@ -54,6 +55,7 @@ def test_other_kinds_of_error(kernel, code, name, words):
     assert "tfalloc_magic" not in result.text
 
 
+@pytest.mark.core
 def test_an_interrupt_keeps_what_was_done(kernel):
     cell = kernel.start(isolated("import time\nx = 2\nprint('ready')\ntime.sleep(300)"))
     kernel.read_until(cell, lambda r: "ready" in r.stdout)
@@ -79,6 +81,7 @@ def test_a_cell_can_catch_the_interrupt(kernel):
     assert kernel.eval("x") == "caught"
 
 
+@pytest.mark.core
 def test_a_second_interrupt_kills(kernel):
     kernel.ok("x = 1")
     cell = kernel.start(isolated(STUBBORN))
@@ -128,6 +131,7 @@ def test_a_failure_to_create_a_thread_is_recognised(kernel):
     assert "threads=" in result.error
 
 
+@pytest.mark.core
 def test_the_worker_and_its_descendants_are_gone_when_the_cell_returns(kernel):
     kernel.isolated("""
         import os, subprocess

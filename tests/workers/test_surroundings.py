@@ -62,7 +62,6 @@ def test_tensorboard_events_reach_the_disk(kernel, tmp_path):
     assert counts == [5, 5]
 
 
-@pytest.mark.core
 def test_a_kernel_that_has_used_tensorflow_can_still_isolate(new_kernel):
     kernel = new_kernel(env={"CUDA_VISIBLE_DEVICES": ""})
     kernel.ok("""
@@ -92,7 +91,6 @@ def test_only_loglevel_quietens_the_python_logger(new_kernel):
     assert "mind this" in kernel.isolated(code).text
 
 
-@pytest.mark.core
 def test_terminal_ipython(tmp_path):
     arguments = ["-m", "IPython", "--simple-prompt", "--no-banner", "--colors=nocolor"]
     env = environment({"IPYTHONDIR": tmp_path, "CUDA_VISIBLE_DEVICES": ""})
