@@ -1,5 +1,3 @@
-import pytest
-
 from tests.gpusim.driver import Driver, holder
 from tests.support.scripts import run
 

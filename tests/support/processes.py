@@ -1,6 +1,8 @@
 """Looking at the processes that a test's kernel has started."""
 
+import os
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -24,3 +26,9 @@ def helpers(owner):
     wardens = below([psutil.Process(owner)])
     templates = below(wardens)
     return wardens, templates, below(templates)
+
+
+def descriptors_like_ours(pid):
+    """Leaves out IPython's history and event loops, which it opens and closes as it likes."""
+    links = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
+    return sum(any(kind in link for kind in ("socket:", "pipe:", "memfd:")) for link in links)

@@ -8,7 +8,6 @@ import pytest
 from tests.support.kernels import isolated, wait_until
 from tests.support.processes import alive, helpers
 
-
 STUBBORN = """
     import signal, time
     x = 2

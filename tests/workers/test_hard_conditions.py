@@ -6,14 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support.kernels import ROOT, isolated, wait_until
 from tests.support.needs import need
-from tests.support.processes import helpers
+from tests.support.processes import descriptors_like_ours, helpers
 from tfalloc_magic.workers import xla_cache
 
 NOBODY = 65534
@@ -68,12 +67,6 @@ def test_a_deleted_working_folder(kernel, tmp_path):
         assert "FileNotFoundError" in kernel.fails(isolated("os.getcwd()")).error
     finally:
         kernel.ok(f"os.chdir({before!r})")
-
-
-def descriptors_like_ours(pid):
-    """Short of descriptors, IPython itself reopens its history and its event loop."""
-    links = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
-    return sum(any(kind in link for kind in ("socket:", "pipe:", "memfd:")) for link in links)
 
 
 def test_too_few_descriptors_is_an_error_that_loses_nothing(kernel):

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.kernels import isolated, wait_until
-from tests.support.processes import helpers
+from tests.support.processes import descriptors_like_ours, helpers
 
 CELLS = int(os.environ.get("TFALLOC_SOAK_CELLS", 60))
 SEED = int(os.environ.get("TFALLOC_SOAK_SEED", 0))
@@ -70,7 +70,7 @@ def test_soak(new_machine, new_kernel, tmp_path):
     began = time.monotonic()
     kernel.ok(cell)
     duration = time.monotonic() - began
-    count, descriptors, memory = 2, process.num_fds(), process.memory_info().rss
+    count, descriptors, memory = 2, descriptors_like_ours(kernel.pid), process.memory_info().rss
 
     chance, outcomes = random.Random(SEED), Counter()
     for fault in chance.choices(list(FAULTS), list(FAULTS.values()), k=CELLS):
@@ -98,6 +98,6 @@ def test_soak(new_machine, new_kernel, tmp_path):
 
     kernel.ok(cell)
     assert outcomes[0] and outcomes[1]
-    assert process.num_fds() <= descriptors
+    wait_until(lambda: descriptors_like_ours(kernel.pid) <= descriptors, timeout=10)
     # Each cell moves 32 MiB each way, so even a rare leak would pass this bound.
     assert process.memory_info().rss - memory < 64 << 20
