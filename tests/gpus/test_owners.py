@@ -5,7 +5,6 @@ import time
 import pytest
 
 from tests.gpusim.driver import Driver, hold, holder, uuid
-from tests.support.probe import Probe
 from tfalloc_magic.units import GIB, MIB
 
 POST = "import os\nfrom tfalloc_magic.gpus.board import Label, Posting, Reservation\n"
@@ -19,17 +18,6 @@ if not (child := os.fork()):
     os._exit(0)
 os.read(ready, 1)
 """
-
-
-@pytest.fixture
-def machine(new_machine):
-    return new_machine()
-
-
-@pytest.fixture
-def probe(machine):
-    with Probe(machine.env) as probe:
-        yield probe
 
 
 def on_card(probe, index=0):

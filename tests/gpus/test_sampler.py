@@ -3,21 +3,9 @@ import os
 import pytest
 
 from tests.gpusim.driver import Driver, holder
-from tests.support.probe import Probe
 from tfalloc_magic.units import MIB
 
 NO_SUCH_PID = 2**22 + 1
-
-
-@pytest.fixture
-def machine(new_machine):
-    return new_machine()
-
-
-@pytest.fixture
-def probe(machine):
-    with Probe(machine.env) as probe:
-        yield probe
 
 
 def test_a_snapshot_is_public_and_loads_no_tensorflow_and_no_cuda(probe):
