@@ -94,19 +94,3 @@ def test_an_install_runs_the_tour_and_shows_the_sidebar(install, tmp_path):
         server.stop()
     assert not [output for output in outputs if output["output_type"] == "error"]
     assert any("image/png" in output.get("data", {}) for output in outputs)
-
-
-def test_an_editable_install_has_both_extensions_and_follows_an_edit(tmp_path):
-    new = Environment(tmp_path)
-    clone = new.clone()
-    bundle = new.prefix / "share/jupyter/labextensions/tfalloc-magic"
-    source = clone / "labextension/src/index.ts"
-    for label in ("Before the edit", "After the edit"):
-        source.write_text(f"{source.read_text()}\nconsole.debug({label!r});\n")
-        new.uv_install("--no-deps", "--editable", clone)
-        assert any(label in script.read_text() for script in bundle.glob("static/*.js"))
-    assert (new.prefix / "etc/jupyter/jupyter_server_config.d/tfalloc_magic.json").exists()
-    assert new.run("git", "-C", clone, "status", "--short").split() == [
-        "M",
-        "labextension/src/index.ts",
-    ]

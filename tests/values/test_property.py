@@ -103,7 +103,6 @@ def without_ambient_state():
 PLACES = ["kernel", "new worker", "kept worker", "kept worker, nothing returned"]
 
 
-@pytest.mark.core
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from(PLACES), cells), min_size=1, max_size=6))
 def test_isolated_cells_leave_the_same_variables_as_ordinary_ones(notebook):

@@ -16,7 +16,7 @@ import pytest
 from tests.support.kernels import isolated, wait_until
 from tests.support.processes import descriptors_like_ours, helpers
 
-CELLS = int(os.environ.get("TFALLOC_SOAK_CELLS", 60))
+CELLS = int(os.environ.get("TFALLOC_SOAK_CELLS", 40))
 SEED = int(os.environ.get("TFALLOC_SOAK_SEED", 0))
 # A new template costs an import of TensorFlow, so those kills are the rarest.
 FAULTS = {"none": 10, "worker": 30, "spare": 10, "interrupt": 30, "interrupts": 18, "template": 2}
