@@ -127,6 +127,24 @@ def test_tail_dash_f_follows_it(path):
             file.close()
 
 
+@pytest.mark.parametrize("burst", [99, 100, 101, 5000])
+def test_a_burst_leaves_no_gap_below_older_lines(path, unbatched, burst):
+    file = LogFile(path, 100, pytest.fail)
+    file.write(numbered(0, 3))
+    file.write(numbered(3, 3 + burst))
+    content = path.read_bytes()
+    file.close()
+    first = int(content.split()[0])
+    assert content == numbered(first, 3 + burst) and content.count(b"\n") >= 100
+
+
+def test_a_pipe_gets_every_line_of_a_burst(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        log(pipe, 10, numbered(0, 500))
+        assert reader.read() == numbered(0, 500)
+
+
 def test_it_is_valid_at_any_moment_and_after_a_kill(path):
     source = f"""
 import itertools

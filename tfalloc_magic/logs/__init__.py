@@ -83,6 +83,7 @@ class LogFile:
                 if self._store.looks_binary():
                     raise SettingsError(f"logfile={path}: that is not a text file. Choose another.")
                 self._update(b"")
+                self._pending = self._new_queue()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise SettingsError(
@@ -110,6 +111,10 @@ class LogFile:
             if self._lines.unfinished():
                 self._pending.extend(self._lines.feed(b"\r\n"))
             self._flush()
+
+    def _new_queue(self) -> deque[bytes]:
+        """Makes the queue of pending lines. A pipe cannot be trimmed, so it gets every line."""
+        return deque(maxlen=self._tail if self._store.regular else None)
 
     def _schedule(self, due: float) -> None:
         self._cancel()
@@ -139,7 +144,7 @@ class LogFile:
         except OSError as error:
             self._failed(error)
             return
-        self._pending = deque(maxlen=self._tail)
+        self._pending = self._new_queue()
         if redraw or not unfinished:
             self._redraw_at = now + _REDRAW
         self._flush_at = time.monotonic() + _BATCH
@@ -158,8 +163,12 @@ class LogFile:
         new = len(self._pending) + bool(unfinished)
         # The file only grows between replacements, since `tail -F` starts again when it shrinks.
         redraws = self._redraws + (not data.startswith(self._shown))
+        # A burst may have pushed lines out of a full queue. What the file holds is older still,
+        # and would stand above a gap.
+        overflowed = len(self._pending) == tail
         if tail and (
-            self._count + new + redraws > tail + (0 if self._closed else slack(tail))
+            overflowed
+            or self._count + new + redraws > tail + (0 if self._closed else slack(tail))
             or (self._closed and redraws)
         ):
             if new > tail:
