@@ -28,7 +28,7 @@ class Exchange:
     """One cell's exchange: `go` and `come_back` are what carrying its values costs."""
 
     def __init__(self, kernel, source):
-        from tfalloc_magic.values.link import KernelLink, WorkerLink
+        from tfalloc_magic.transfer.sync.link import KernelLink, WorkerLink
 
         self.source = source
         self.link, self.end = KernelLink(kernel), WorkerLink({"__name__": "__main__"})
@@ -109,7 +109,7 @@ def growth(what, make, source, usual):
 def data():
     import numpy as np
 
-    from tfalloc_magic.values.parcel import new_fd
+    from tfalloc_magic.transfer.wire.payload import new_fd
 
     array = np.ones(2**30, "u1")
 

@@ -60,7 +60,7 @@ def test_driver_faults(doctor, new_machine, fault, finding):
     assert finding in report and "1 problem found" in report
 
 
-@pytest.mark.parametrize(("mask", "finding"), [("", "is empty"), ("0,5", "'5' is no card")])
+@pytest.mark.parametrize(("mask", "finding"), [("", "is empty"), ("0,5", "'5' is no GPU")])
 def test_masks(doctor, new_machine, mask, finding):
     assert finding in doctor(new_machine(CUDA_VISIBLE_DEVICES=mask).env, package="")
 

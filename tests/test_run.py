@@ -15,12 +15,12 @@ from tests.support.scripts import command, run, script, start
 
 RUN = ["-m", "tfalloc_magic", "run"]
 MODES = pytest.mark.parametrize("mode", ["threads=1", "tail=5"], ids=["exec", "watched"])
-CAP = "from tfalloc_magic.allocation.guard import guard; print(guard.plan.share >> 20)"
+CAP = "from tfalloc_magic.shares.guard import guard; print(guard.plan.share >> 20)"
 
 
 def reservations(machine):
     source = """
-        from tfalloc_magic.gpus import board
+        from tfalloc_magic.gpus import registry as board
         tell([(r.pid, r.size >> 20) for r in board.read()[1]])
     """
     return run(source, machine.env).told[0]

@@ -11,14 +11,14 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import TfallocError
+from tfalloc_magic.errors import TfallocError
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from .api import allocate, current, get_gpu_objects
-    from .gpus.sampler import snapshot
-    from .tasks import Executor, isolated
+    from tfalloc_magic.api import allocate, current, get_gpu_objects
+    from tfalloc_magic.gpus.sampler import snapshot
+    from tfalloc_magic.tasks import Executor, isolated
 
 __all__ = [
     "Executor",
@@ -53,19 +53,19 @@ def __dir__() -> list[str]:
 def load_ipython_extension(shell: InteractiveShell) -> None:
     if os.name != "posix":
         raise TfallocError("tfalloc_magic needs Linux. On Windows, run Jupyter under WSL.")
-    from .magics import load
+    from tfalloc_magic.ipython.magics import load
 
     load(shell)
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
-    from .magics import unload
+    from tfalloc_magic.ipython.magics import unload
 
     unload(shell)
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:
-    return [{"module": "tfalloc_magic.server"}]
+    return [{"module": "tfalloc_magic.monitor.server"}]
 
 
 def _jupyter_labextension_paths() -> list[dict[str, str]]:

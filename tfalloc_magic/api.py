@@ -7,25 +7,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
 
-from .allocation import claims, process
-from .allocation.choice import given_cards, why_no_card
-from .allocation.guard import guard, say
-from .errors import NoSuchCardError
-from .settings import from_keywords
-from .units import MIB
+from tfalloc_magic.errors import NoSuchCardError
+from tfalloc_magic.notices import say
+from tfalloc_magic.settings import from_keywords
+from tfalloc_magic.shares import process, reservations
+from tfalloc_magic.shares.gpu_choice import given_cards, why_no_card
+from tfalloc_magic.shares.guard import guard
+from tfalloc_magic.units import MIB
 
 
 def allocate(gpu: object = None, percentage: object = None, **settings: object) -> None:
-    """Keeps this process within a share of a card. Call it before TensorFlow is first used.
+    """Keeps this process within a share of a GPU. Call it before TensorFlow is first used.
 
-    ``allocate(1, 0.5)`` is half of card 1. The settings of ``%tfalloc`` that act on the process
+    ``allocate(1, 0.5)`` is half of GPU 1. The settings of ``%tfalloc`` that act on the process
     itself are keywords: ``allocate(gpu="auto", mem="8GB", wait="5m")``.
 
-    Raises an IndexError for a card that does not exist, and a ValueError for a share that is out
+    Raises an IndexError for a GPU that does not exist, and a ValueError for a share that is out
     of range, not free, or too late to take effect. Both are TfallocErrors.
     """
     if isinstance(gpu, Integral) and int(gpu) < 0:
-        raise NoSuchCardError(f'There is no card {gpu}. For the CPU, write gpu="none".')
+        raise NoSuchCardError(f'There is no GPU {gpu}. For the CPU, write gpu="none".')
     asked = from_keywords({"gpu": gpu, "percentage": percentage, **settings})
     asked.only(process.OWN, "allocate()")
     text = process.configure(asked, on_wait=say, strict=True)
@@ -37,7 +38,7 @@ def allocate(gpu: object = None, percentage: object = None, **settings: object) 
 
 @dataclass(frozen=True)
 class Gpu:
-    """One card as it was when asked. Sizes are MiB, and NaN if the driver does not know them."""
+    """One GPU as it was when asked. Sizes are MiB, and NaN if the driver does not know them."""
 
     device_id: int
     gpu_name: str
@@ -89,7 +90,7 @@ class Gpu:
 
 
 class Gpus:
-    """The cards that this process was given, by the number that ``allocate`` takes."""
+    """The GPUs that this process was given, by the number that ``allocate`` takes."""
 
     def __init__(self, gpus: list[Gpu], why_none: str) -> None:
         self.gpus = gpus
@@ -110,14 +111,14 @@ class Gpus:
             if gpu.device_id == device_id:
                 return gpu
         ids = ", ".join(str(gpu.device_id) for gpu in self.gpus)
-        advice = f"The cards are {ids}." if ids else self._why_none
-        raise NoSuchCardError(f"There is no card {device_id!r}. {advice}")
+        advice = f"The GPUs are {ids}." if ids else self._why_none
+        raise NoSuchCardError(f"There is no GPU {device_id!r}. {advice}")
 
     def __repr__(self) -> str:
         return self.state()
 
     def state(self, *fields: bool, **named: bool) -> str:
-        """A line for each card. It takes what a card's ``state`` takes."""
+        """A line for each GPU. It takes what a GPU's ``state`` takes."""
         if not self.gpus:
             return f"No GPU. {self._why_none}"
         lines = [f"\t{gpu.state(*fields, **named)}" for gpu in self.gpus]
@@ -125,8 +126,8 @@ class Gpus:
 
 
 def get_gpu_objects() -> Gpus:
-    """The cards that this process was given. The slices of a MIG card share its number."""
-    machine = claims.survey()
+    """The GPUs that this process was given. The slices of a MIG GPU share its number."""
+    machine = reservations.survey()
     gpus = []
     for number, cards in given_cards(machine.snapshot, machine.mask).items():
         for card in cards:
@@ -149,7 +150,7 @@ def current(
     *,
     percentage_of_used: bool = False,
 ) -> None:
-    """Prints the largest share that would fit on each card, and the chosen fields."""
+    """Prints the largest share that would fit on each GPU, and the chosen fields."""
     use = percentage_of_use or percentage_of_used
     fields = (gpu_id, total_memory, used, free, use, percentage_of_free)
     gpus = get_gpu_objects()

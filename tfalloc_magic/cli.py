@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .errors import SettingsError, TfallocError
-from .settings import KEYS, from_arguments
+from tfalloc_magic.errors import SettingsError, TfallocError
+from tfalloc_magic.settings import KEYS, from_arguments
 
 _RUN = "tfalloc run [SETTINGS] -- (SCRIPT.py | -m MODULE | COMMAND) [ARGUMENTS]"
 
@@ -18,10 +18,10 @@ def _parser() -> argparse.ArgumentParser:
         prog="tfalloc", description="Share GPUs between TensorFlow notebooks and scripts."
     )
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-    status = commands.add_parser("status", help="show the cards, and who holds their memory")
+    status = commands.add_parser("status", help="show the GPUs, and who holds their memory")
     status.add_argument("--json", action="store_true", help="print JSON")
     status.add_argument("--watch", action="store_true", help="keep refreshing")
-    commands.add_parser("run", help="run a script within a share of a card")
+    commands.add_parser("run", help="run a script within a share of a GPU")
     commands.add_parser("doctor", help="find out why TensorFlow does not see the GPU")
     return parser
 
@@ -33,7 +33,7 @@ def _help(usage: str, names: Sequence[str]) -> int:
 
 
 def _run(arguments: list[str]) -> int:
-    from .run import TAKES, run
+    from tfalloc_magic.run import TAKES, run
 
     if "--" in arguments:
         words, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
@@ -48,7 +48,7 @@ def _run(arguments: list[str]) -> int:
 
 
 def _doctor(arguments: list[str]) -> int:
-    from .doctor import TAKES, examine, render
+    from tfalloc_magic.doctor import TAKES, examine, render
 
     if {"-h", "--help"} & set(arguments):
         return _help("tfalloc doctor [SETTINGS]", TAKES)
@@ -68,7 +68,7 @@ def _dispatch(arguments: list[str]) -> int:
     if options.command != "status":
         parser.print_help()
         return 0
-    from .views.terminal import status
+    from tfalloc_magic.monitor.terminal import status
 
     return status(options.watch, options.json)
 

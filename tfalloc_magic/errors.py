@@ -16,7 +16,7 @@ class SettingsError(TfallocError, ValueError):
 
 
 class NoSuchCardError(TfallocError, IndexError):
-    """A card was named that this process was not given."""
+    """A GPU was named that this process was not given."""
 
 
 class ShareError(TfallocError, ValueError):

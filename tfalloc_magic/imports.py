@@ -38,7 +38,7 @@ def after_import(module: str, key: str, action: Callable[[], None]) -> None:
 
 
 class _Finder:
-    """Stays in place, since ``importlib.util.find_spec`` asks without importing."""
+    """NotTransferable in place, since ``importlib.util.find_spec`` asks without importing."""
 
     def __init__(self) -> None:
         self._searching: set[tuple[int, str]] = set()

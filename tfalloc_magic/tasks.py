@@ -11,16 +11,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from .allocation.limits import workers_that_fit
-from .allocation.process import in_force
-from .errors import SettingsError
-from .settings import KEYS, Settings, from_keywords, parse
-from .workers import running
-from .workers.calls import Call, run_call, shell_context
-from .workers.display.console import Console
-from .workers.interrupts import Interrupts
-from .workers.sweep import Sweep, cancel_sweeps
-from .workers.templates import this_front
+from tfalloc_magic.errors import SettingsError
+from tfalloc_magic.settings import KEYS, Settings, from_keywords, parse
+from tfalloc_magic.shares.limits import workers_that_fit
+from tfalloc_magic.shares.process import in_force
+from tfalloc_magic.workers import running
+from tfalloc_magic.workers.calls import Call, run_call, shell_context
+from tfalloc_magic.workers.console import Console
+from tfalloc_magic.workers.interrupts import Interrupts
+from tfalloc_magic.workers.launchers.templates import this_front
+from tfalloc_magic.workers.sweep import Sweep, cancel_sweeps
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -70,7 +70,7 @@ class _Isolated(Generic[P, R]):
 def _audience(settings: Settings, interrupts: Interrupts) -> Console:
     if this_front() == "script":
         return Console(settings, interrupts)
-    from .workers.display.relay import Relay
+    from tfalloc_magic.ipython.relay import Relay
 
     return Relay(sys.modules["IPython"].get_ipython(), settings, interrupts)
 

@@ -17,7 +17,7 @@ _BESIDE_THE_POINT = re.compile("on the CPU|No GPU|did not come back", re.IGNOREC
 # TensorFlow's sums differ in their last digits between ordinary runs, and so a curve's shading.
 _SHADES = 4
 _UNIT = r"(?:[nuµμm]?s|sec|seconds?|min)\b"
-_KERNEL = r"runpy|ipykernel\w*|traitlets|tornado|asyncio|IPython|tfalloc_magic/workers"
+_KERNEL = r"runpy|ipykernel\w*|traitlets|tornado|asyncio|IPython|tfalloc_magic/(workers|ipython)"
 _INCIDENTAL = [
     (re.compile(pattern, re.MULTILINE), replacement)
     for pattern, replacement in (

@@ -68,7 +68,7 @@ def test_a_field_with_no_figure_is_none_with_a_reason(driver, probe, function, f
     driver.fail(function, card=0)
     first, second = probe.snapshot().cards
     assert getattr(first, field) is None
-    assert first.unknown[field] == "not supported by this card"
+    assert first.unknown[field] == "not supported by this GPU"
     assert (first.error, first.power_limit) == (None, 250)
     assert getattr(second, field) is not None
 

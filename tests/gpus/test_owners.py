@@ -7,7 +7,7 @@ import pytest
 from tests.gpusim.driver import Driver, hold, holder, uuid
 from tfalloc_magic.units import GIB, MIB
 
-POST = "import os\nfrom tfalloc_magic.gpus.board import Label, Posting, Reservation\n"
+POST = "import os\nfrom tfalloc_magic.gpus.registry import Label, Posting, Reservation\n"
 FORK = f"""
 import os, sys
 ready, tell = os.pipe()

@@ -77,7 +77,7 @@ def test_a_crowded_sidebar_holds_at_250_px_in_both_themes_and_names_stay_text(la
     kernel.ok(hold(11800))
     kernel.ok(f"""
         import os
-        from tfalloc_magic.gpus.board import Posting, Reservation
+        from tfalloc_magic.gpus.registry import Posting, Reservation
         posted = [
             Posting(Reservation(os.getpid(), {uuid(0)!r}, 15800 << 20)),
             Posting(Reservation(os.getpid(), {uuid(1)!r}, 2 << 30)),
@@ -108,9 +108,9 @@ def test_faults_of_the_driver_are_explained_and_end(lab, server, driver):
     expect(lab.status).to_have_text("GPU: n/a")
     driver.lose(0)
     driver.fail("nvmlDeviceGetUtilization", card=1)
-    expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("the card is lost")
+    expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("the GPU is lost")
     expect(lab.sidebar.get_by_role("listitem", name="GPU 1")).to_contain_text("load n/a")
-    expect(lab.sidebar).to_contain_text("GPU 1: load n/a: not supported by this card")
+    expect(lab.sidebar).to_contain_text("GPU 1: load n/a: not supported by this GPU")
     driver.unload()
     expect(lab.sidebar).to_contain_text("The NVIDIA driver is not loaded")
     expect(lab.owner("cpu.ipynb").locator(".tfa-total")).to_have_text(re.compile(r"[1-9]\d+ MiB"))

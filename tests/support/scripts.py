@@ -11,7 +11,7 @@ from tests.support.kernels import environment, wait_until
 
 PRELUDE = """
 import json, os, sys
-from tfalloc_magic.allocation import process
+from tfalloc_magic.shares import process
 from tfalloc_magic.settings import parse
 
 def tfalloc(line):

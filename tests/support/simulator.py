@@ -16,7 +16,7 @@ class Machine:
             "GPUSIM_DIR": str(ledger),
             "GPUSIM_CARDS": cards,
             "CUDA_VISIBLE_DEVICES": None,
-            "_TFALLOC_BOARD": uuid.uuid4().hex[:6],
+            "_TFALLOC_REGISTRY": uuid.uuid4().hex[:6],
             **variables,
         }
 

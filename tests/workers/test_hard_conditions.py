@@ -13,7 +13,7 @@ import pytest
 from tests.support.kernels import ROOT, isolated, wait_until
 from tests.support.needs import need
 from tests.support.processes import descriptors_like_ours, helpers
-from tfalloc_magic.workers import xla_cache
+from tfalloc_magic.frameworks.tensorflow import xla_cache
 
 NOBODY = 65534
 ROUND_TRIP = "import tensorflow as tf\nback = tf.constant(sent) * 2"

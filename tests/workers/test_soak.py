@@ -53,7 +53,7 @@ def leftovers(kernel, machine, folder):
         if process.info["name"] == "sleep"
         and (process.info["environ"] or {}).get("GPUSIM_DIR") == str(machine.ledger)
     ]
-    board = f"@tfalloc1{machine.env['_TFALLOC_BOARD']}/R/"
+    board = f"@tfalloc1{machine.env['_TFALLOC_REGISTRY']}/R/"
     with open("/proc/net/unix", errors="replace") as sockets:
         reservations = [line for line in sockets if board in line]
     return [*descendants[3:], *sleepers, *reservations, *machine.usage(0), *folder.iterdir()]

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..allocation import claims, environment, limits
-from ..allocation.choice import given_cards, label
-from ..errors import SettingsError
-from ..settings import Settings, defaults
-from ..units import format_duration, format_size
+from tfalloc_magic.errors import SettingsError
+from tfalloc_magic.settings import Settings, defaults
+from tfalloc_magic.shares import environment, limits, reservations
+from tfalloc_magic.shares.gpu_choice import given_cards, label
+from tfalloc_magic.units import format_duration, format_size
 
 TAKES = ("python", "path", "timeout")
 _TIMEOUT = 180.0
@@ -26,7 +26,7 @@ _MARK = "tfalloc-probe "
 _CU_FAULTS = {
     802: "The system is not ready: on a machine with NVSwitch, start nvidia-fabricmanager.",
     803: "The driver and libcuda have mismatched versions. Reboot, or reload the driver.",
-    804: "Remove the cuda-compat folder from LD_LIBRARY_PATH: this card does not support it.",
+    804: "Remove the cuda-compat folder from LD_LIBRARY_PATH: this GPU does not support it.",
     34: "A stub of libcuda was loaded. Remove the stubs folder from LD_LIBRARY_PATH.",
 }
 
@@ -121,32 +121,32 @@ def _read_probe(python: str, stdout: bytes, stderr: bytes, status: int | None) -
 
 
 def _cards() -> Iterator[Finding]:
-    """The last finding says whether this process has a card."""
-    machine = claims.survey()
+    """The last finding says whether this process has a GPU."""
+    machine = reservations.survey()
     snapshot, mask = machine.snapshot, machine.mask
     if snapshot.error or not snapshot.cards:
         problem, _, remedy = (snapshot.error or "The driver finds no GPU.").partition(". ")
         install = (
-            "If this machine has a card, install NVIDIA's driver; start a container with --gpus "
+            "If this machine has a GPU, install NVIDIA's driver; start a container with --gpus "
             "all. On a cluster's login node, run cells with on=slurm."
         )
         yield Finding(f"{problem.rstrip('.')}.", remedy or install)
         return
     for card in snapshot.cards:
         if card.error:
-            yield Finding(f"{label(card)}: {card.error}", "Ask an administrator to reset the card.")
+            yield Finding(f"{label(card)}: {card.error}", "Ask an administrator to reset the GPU.")
     given = given_cards(snapshot, mask)
     count = len({card.index for card in snapshot.cards})
     fix = (
-        f"Unset it, or list cards from 0 to {count - 1}. In a Slurm job, ask for one with --gpus=1."
+        f"Unset it, or list GPUs from 0 to {count - 1}. In a Slurm job, ask for one with --gpus=1."
     )
     if not given:
         what = "is empty, which" if not (mask or "").strip() else f"is {mask!r}, which"
-        yield Finding(f"CUDA_VISIBLE_DEVICES {what} hides every card.", fix)
+        yield Finding(f"CUDA_VISIBLE_DEVICES {what} hides every GPU.", fix)
         return
     if mask and len(given) < len(entries := mask.rstrip(", ").split(",")):
         bad = entries[len(given)].strip()
-        yield Finding(f"CUDA_VISIBLE_DEVICES={mask}: {bad!r} is no card, and ends the list.", fix)
+        yield Finding(f"CUDA_VISIBLE_DEVICES={mask}: {bad!r} is no GPU, and ends the list.", fix)
     cards = [
         f"{label(card)} ({card.name}"
         + (f", {format_size(card.free)} free)" if card.free is not None else ")")

@@ -1,1 +1,1 @@
-"""What the cards hold, and for whom."""
+"""What the GPUs hold, and for whom."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Process:
-    """One process's use of one card."""
+    """One process's use of one GPU."""
 
     pid: int
     memory: int | None
@@ -43,12 +43,12 @@ class Process:
 
 @dataclass(frozen=True)
 class Card:
-    """A whole card, or one MIG slice. A card in MIG mode appears only as its slices."""
+    """A whole GPU, or one MIG slice. A GPU in MIG mode appears only as its slices."""
 
     index: int
     """As nvidia-smi counts. A slice has its parent's index."""
     uuid: str
-    """Empty if the card has never answered."""
+    """Empty if the GPU has never answered."""
     name: str
     total: int | None = None
     """What processes can use: the driver's own reserve is left out."""
@@ -57,10 +57,10 @@ class Card:
     processes: tuple[Process, ...] = ()
     """Largest first."""
     mig_index: int | None = None
-    """The slice's number on its card; ``None`` for a whole card."""
+    """The slice's number on its GPU; ``None`` for a whole GPU."""
     compute_capability: tuple[int, int] | None = None
     error: str | None = None
-    """Why the card does not answer."""
+    """Why the GPU does not answer."""
     utilization: int | None = None
     """Percent."""
     temperature: int | None = None
@@ -69,7 +69,7 @@ class Card:
     """Watts."""
     power_limit: float | None = None
     reserved: tuple[Process, ...] = ()
-    """Processes that were promised a ``share`` and are not on the card yet."""
+    """Processes that were promised a ``share`` and are not on the GPU yet."""
     waiting: tuple[Process, ...] = ()
     """Processes that queue for a ``share``, in order of arrival."""
     unknown: Mapping[str, str] = field(default_factory=dict, hash=False)
@@ -91,7 +91,7 @@ class Host:
     total: int
     used: int
     processes: tuple[Process, ...] = ()
-    """Kernels and their workers, whether they use a card or not. See their ``host_memory``."""
+    """Kernels and their workers, whether they use a GPU or not. See their ``host_memory``."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one gateway to NVML. It opens on first use, and again after an outage.
 
-Errors are caught for each card and each field, and become ``None`` with a reason.
+Errors are caught for each GPU and each field, and become ``None`` with a reason.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 
 import pynvml
 
-from .model import Card, Process, Snapshot
+from tfalloc_magic.gpus.model import Card, Process, Snapshot
 
 # A library that is older than the bindings raises the second, which is not an NVMLError.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
@@ -38,10 +38,10 @@ _DRIVER_FAULTS = {
     ),
 }
 _REASONS = {
-    pynvml.NVML_ERROR_NOT_SUPPORTED: "not supported by this card",
+    pynvml.NVML_ERROR_NOT_SUPPORTED: "not supported by this GPU",
     pynvml.NVML_ERROR_NO_PERMISSION: "no permission to ask the driver",
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: "not supported by this driver",
-    pynvml.NVML_ERROR_GPU_IS_LOST: "the card is lost (it fell off the bus) and needs a reset",
+    pynvml.NVML_ERROR_GPU_IS_LOST: "the GPU is lost (it fell off the bus) and needs a reset",
 }
 _NO_PROCESS_MEMORY = {"memory": "the driver gives no figure for each process (as under WSL)"}
 
@@ -59,7 +59,7 @@ def _text(value: str | bytes) -> str:
 
 
 class _Questions:
-    """Asks about one card, and keeps the reason for each missing answer."""
+    """Asks about one GPU, and keeps the reason for each missing answer."""
 
     def __init__(self) -> None:
         self.unknown: dict[str, str] = {}
@@ -222,7 +222,7 @@ class _Gateway:
                     replace(_identify(index, part, handle), mig_index=n), part, handle, sensors
                 )
                 for n, part in _slices(handle)
-            ] or [replace(whole, error="the card is in MIG mode and has no slice that we may use")]
+            ] or [replace(whole, error="the GPU is in MIG mode and has no slice that we may use")]
         except _ERRORS as error:
             known = self._identities.get(index) or Card(index, "", "NVIDIA GPU")
             return [replace(known, error=_reason(error))]
@@ -234,5 +234,5 @@ os.register_at_fork(after_in_child=functools.partial(_Gateway.__init__, _gateway
 
 
 def read(*, sensors: bool) -> Snapshot:
-    """The cards, their memory and their pids; with ``sensors``, also load, heat and power."""
+    """The GPUs, their memory and their pids; with ``sensors``, also load, heat and power."""
     return _gateway.read(sensors)

@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import psutil
 
-from . import board, notebooks
-from .model import Card, Host, Process
-from .processes import Facts, ProcessTable, in_host_namespace
+from tfalloc_magic.gpus import notebooks, registry
+from tfalloc_magic.gpus.model import Card, Host, Process
+from tfalloc_magic.gpus.processes import Facts, ProcessTable, in_host_namespace
 
 _HIDDEN = dict.fromkeys(
     ("user", "command", "notebook", "started"),
@@ -25,11 +25,11 @@ class Owners:
     def __init__(self, table: ProcessTable, kernels: Mapping[int, str | None]) -> None:
         self._table = table
         self._kernels = kernels
-        labels, reservations = board.read()
+        labels, reservations = registry.read()
         # While a process changes its role, both labels are up; the one with more to say wins.
         labels.sort(key=lambda label: (label.role != "spare", label.role != "kernel", label.cell))
         self._labels = {label.pid: label for label in labels}
-        self._reservations: dict[tuple[str, str], list[board.Reservation]] = {}
+        self._reservations: dict[tuple[str, str], list[registry.Reservation]] = {}
         for entry in sorted(reservations, key=lambda entry: entry.ticket):
             self._reservations.setdefault((entry.uuid, entry.state), []).append(entry)
         self._posted = {entry.pid for entry in reservations} | set(self._labels)
@@ -51,7 +51,7 @@ class Owners:
             for process in card.processes
         )
         present = {process.pid for process in processes if process.started}
-        # A kernel that is not on the card lends its share to its workers: that is one promise.
+        # A kernel that is not on the GPU lends its share to its workers: that is one promise.
         unused = [(pid, size - lent[pid]) for pid, size in shares.items() if pid not in present]
         unused += [(entry.pid, entry.size) for entry in starting]
         return replace(

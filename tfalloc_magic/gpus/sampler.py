@@ -7,23 +7,23 @@ from dataclasses import replace
 
 import psutil
 
-from ..units import MIB
-from . import nvml
-from .model import Snapshot
-from .owners import Owners
-from .processes import ProcessTable
+from tfalloc_magic.gpus import nvml
+from tfalloc_magic.gpus.model import Snapshot
+from tfalloc_magic.gpus.owners import Owners
+from tfalloc_magic.gpus.processes import ProcessTable
+from tfalloc_magic.units import MIB
 
-# An idle card shows a few MiB. More than this, with no process listed, is someone's.
+# An idle GPU shows a few MiB. More than this, with no process listed, is someone's.
 _IDLE = 64 * MIB
 
 _last_table = ProcessTable()
 
 
 def snapshot() -> Snapshot:
-    """The cards, the processes on them, and the notebooks that those belong to, right now.
+    """The GPUs, the processes on them, and the notebooks that those belong to, right now.
 
     Sizes are bytes. A figure that is not known is ``None``, and ``unknown`` beside it says why.
-    With no driver there are no cards, and ``error`` says why.
+    With no driver there are no GPUs, and ``error`` says why.
     """
     return snapshot_with({})
 
@@ -46,7 +46,7 @@ def cards() -> Snapshot:
 
 
 def memory_of(pids: Iterable[int]) -> int | None:
-    """What these processes hold on all cards together; ``None`` if the driver cannot say."""
+    """What these processes hold on all GPUs together; ``None`` if the driver cannot say."""
     wanted = set(pids)
     answering = [card for card in cards().cards if not card.error]
     listed = [process for card in answering for process in card.processes]

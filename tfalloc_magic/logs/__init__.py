@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..errors import SettingsError
-from .file import Store
-from .lines import MAX_LINE, Lines
+from tfalloc_magic.errors import SettingsError
+from tfalloc_magic.logs.file import Store
+from tfalloc_magic.logs.lines import MAX_LINE, Lines
 
 _BATCH = 0.02
 """A line reaches the file at most this many seconds late."""

@@ -17,16 +17,16 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..allocation import environment, limits
-from ..allocation.claims import claim_for_self
-from ..allocation.guard import say
-from ..allocation.plan import Plan
-from ..allocation.process import OWN
-from ..errors import SettingsError, ShareError
-from ..logs import LogFile
-from ..settings import Settings, defaults
-from .script import ORDERS
-from .watch import watch
+from tfalloc_magic.errors import SettingsError, ShareError
+from tfalloc_magic.logs import LogFile
+from tfalloc_magic.notices import say
+from tfalloc_magic.run.script import ORDERS
+from tfalloc_magic.run.watch import watch
+from tfalloc_magic.settings import Settings, defaults
+from tfalloc_magic.shares import environment, limits
+from tfalloc_magic.shares.plan import Plan
+from tfalloc_magic.shares.process import OWN
+from tfalloc_magic.shares.reservations import claim_for_self
 
 TAKES = (*OWN, "timeout", "logfile", "tail", "python")
 _PYTHON = re.compile(r"python(3(\.\d+)?)?")
@@ -53,7 +53,7 @@ def run(settings: Settings, command: Sequence[str]) -> int:
     watched = logged or bool(settings.timeout)
     variables = _variables(settings, claim.plan)
     folders = [site, variables.get("PYTHONPATH")]
-    descriptors = [] if watched else claim.bequeath()
+    descriptors = [] if watched else claim.inheritable_fds()
     if is_python:
         folders.insert(0, str(Path(__file__).with_name("site")))
         orders = {
@@ -81,7 +81,7 @@ def _variables(settings: Settings, plan: Plan) -> dict[str, str]:
         variables[environment.GROWTH] = str(plan.growth).lower()
     if plan.mask is not None:
         variables[environment.MASK] = plan.mask
-        if defaults().gpu:  # Its numbers would mean other cards under the new mask.
+        if defaults().gpu:  # Its numbers would mean other GPUs under the new mask.
             variables["TFALLOC_DEFAULTS"] = replace(defaults(), gpu=None).words()
     return variables
 

@@ -8,12 +8,12 @@ import os
 import sys
 from types import TracebackType
 
-from ..allocation.enforce import enforce
-from ..allocation.guard import say
-from ..allocation.limits import thread_failure_advice
-from ..allocation.plan import Plan
-from ..gpus import board
-from ..settings import parse
+from tfalloc_magic.gpus import registry
+from tfalloc_magic.notices import say
+from tfalloc_magic.settings import parse
+from tfalloc_magic.shares.enforce import enforce
+from tfalloc_magic.shares.limits import thread_failure_advice
+from tfalloc_magic.shares.plan import Plan
 
 ORDERS = "_TFALLOC_RUN"
 
@@ -21,7 +21,7 @@ ORDERS = "_TFALLOC_RUN"
 def prepare() -> None:
     orders = json.loads(os.environ.pop(ORDERS))
     plan = Plan.from_json(orders["plan"])
-    board.inherit(orders["postings"])
+    registry.inherit(orders["postings"])
     enforce(plan, parse(orders["settings"]), lasting=True)
     if orders["logged"] and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or a kill would lose the last lines.

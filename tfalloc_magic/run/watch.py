@@ -1,4 +1,4 @@
-"""Stays beside a command of ``tfalloc run`` to keep its log and its timeout."""
+"""NotTransferable beside a command of ``tfalloc run`` to keep its log and its timeout."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ import threading
 import time
 from contextlib import suppress
 
-from ..allocation.claims import Claim
-from ..allocation.guard import say
-from ..allocation.limits import thread_failure_advice
-from ..logs import LogFile, Tail
-from ..settings import Settings
-from ..units import format_duration
+from tfalloc_magic.logs import LogFile, Tail
+from tfalloc_magic.notices import say
+from tfalloc_magic.settings import Settings
+from tfalloc_magic.shares.limits import thread_failure_advice
+from tfalloc_magic.shares.reservations import Claim
+from tfalloc_magic.units import format_duration
 
 TIMED_OUT = 124
 """The exit status after a timeout, as of timeout(1)."""

@@ -9,16 +9,58 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from decimal import Decimal
 from difflib import get_close_matches
+from enum import Flag, auto
 from typing import Any, Literal
 
-from ..errors import SettingsError
-from ..units import GIB, MIB
-from . import readers as read
-from .readers import GpuChoice as GpuChoice
-from .words import Scanner
+from tfalloc_magic.errors import SettingsError
+from tfalloc_magic.settings import readers as read
+from tfalloc_magic.settings.readers import GpuChoice as GpuChoice
+from tfalloc_magic.settings.words import Scanner
+from tfalloc_magic.units import GIB, MIB
 
 MAX_LINE = 10_000
 """The most characters in a line of settings, or in one value."""
+
+
+class Scope(Flag):
+    """Where a setting applies."""
+
+    KERNEL = auto()
+    """`%tfalloc` takes it."""
+    CELL = auto()
+    """`%%tf_isolated` takes it."""
+    FUNCTION = auto()
+    """`@isolated` and `Executor` take it."""
+    RUN = auto()
+    """`tfalloc run` takes it."""
+    DOCTOR = auto()
+    """The doctor takes it."""
+    PROCESS = auto()
+    """It acts on the process itself, so `allocate` takes it."""
+    SHARE = auto()
+    """It chooses the GPUs or the memory on them."""
+    WORKER = auto()
+    """A worker is started with it, so a kept worker serves only the cells that agree on it."""
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The names of the settings in this scope."""
+        return tuple(name for name in KEYS if name in _SCOPES[self])
+
+
+_SHARE = {"gpu", "frac", "mem", "headroom", "growth", "unified"}
+_PROCESS = {*_SHARE, "wait", "threads", "nproc", "loglevel", "path"}
+_RUN = {*_PROCESS, "timeout", "logfile", "tail", "python"}
+_SCOPES = {
+    Scope.KERNEL: {*_RUN, "on", "srun", "idle", "isolate"},
+    Scope.CELL: {*_RUN, "on", "srun", "idle", "in", "out", "keep"},
+    Scope.FUNCTION: {*_RUN, "on", "srun"},
+    Scope.RUN: _RUN,
+    Scope.DOCTOR: {"python", "path", "timeout"},
+    Scope.PROCESS: _PROCESS,
+    Scope.SHARE: _SHARE,
+    Scope.WORKER: _PROCESS - {"wait"} | {"python", "on", "srun"},
+}
 
 
 @dataclass(frozen=True)
@@ -32,11 +74,11 @@ class Key:
 _ON_OFF = ("on", "off")
 KEYS = {
     "gpu": Key(
-        "Cards to use: 1, 0,1, a UUID, auto, auto:2, all (default) or none.",
+        "GPUs to use: 1, 0,1, a UUID, auto, auto:2, all (default) or none.",
         ("auto", "auto:2", "all", "none", "0", "1"),
         read.gpu,
     ),
-    "frac": Key("Share of each card: 0.5 or 50%. 1 is all that is free.", ("0.5",), read.fraction),
+    "frac": Key("Share of each GPU: 0.5 or 50%. 1 is all that is free.", ("0.5",), read.fraction),
     "mem": Key("The share as a size: 8GB, 512MiB.", ("4GB", "8GB"), read.positive_size),
     "headroom": Key(
         "The part of the share left for CUDA and its libraries (default 768MiB).",
@@ -44,7 +86,7 @@ KEYS = {
         read.size,
     ),
     "growth": Key("on (default): take memory as needed. off: all at once.", _ON_OFF, read.switch),
-    "unified": Key("on: unified memory, so a share may exceed the card.", _ON_OFF, read.switch),
+    "unified": Key("on: unified memory, so a share may exceed the GPU.", _ON_OFF, read.switch),
     "wait": Key("Queue this long for the share to become free.", ("5m", "1h"), read.patience),
     "threads": Key("Size of TensorFlow's, OpenMP's and BLAS's pools.", ("4",), read.thread_count),
     "nproc": Key("Soft limit on processes (ulimit -u), or max.", ("max",), read.process_limit),

@@ -13,7 +13,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 from typing import Literal
 
-from ..units import MIB
+from tfalloc_magic.units import MIB
 
 YEAR = 365 * 86400.0
 """The longest duration. ``never`` and ``forever`` stand for it."""
@@ -40,7 +40,7 @@ class GpuChoice:
     names: tuple[str, ...] = ()
     """Each is a number, ``card:slice``, or the start of a UUID."""
     count: int | None = None
-    """How many cards it asks for; ``None`` for all."""
+    """How many GPUs it asks for; ``None`` for all."""
 
     def __str__(self) -> str:
         if self.kind == "auto" and self.count != 1:
@@ -82,13 +82,13 @@ def gpu(text: str) -> GpuChoice:
     if auto := re.fullmatch(r"(?:auto|any)(?:\s*:?\s*(\d{1,9}))?", word):
         wanted = int(auto[1] or 1)
         if not 1 <= wanted <= MOST_CARDS:
-            raise ValueError(f"auto takes 1 to {MOST_CARDS} cards, as in gpu=auto:2")
+            raise ValueError(f"auto takes 1 to {MOST_CARDS} GPUs, as in gpu=auto:2")
         return GpuChoice("auto", count=wanted)
     names = [name for item in _items(text) for name in _card_names(item)]
     if not 1 <= len(names) <= MOST_CARDS:
-        raise ValueError(f"name 1 to {MOST_CARDS} cards, or write gpu=none for the CPU")
+        raise ValueError(f"name 1 to {MOST_CARDS} GPUs, or write gpu=none for the CPU")
     if len(set(names)) < len(names):
-        raise ValueError("a card is named twice")
+        raise ValueError("a GPU is named twice")
     return GpuChoice("named", tuple(names), len(names))
 
 
@@ -106,7 +106,7 @@ def _card_names(item: str) -> list[str]:
     raise ValueError(
         f"did you mean gpu={near[0]}?"
         if near
-        else "write a card's number or UUID, a list such as 0,1, or auto, auto:2, all or none"
+        else "write a GPU's number or UUID, a list such as 0,1, or auto, auto:2, all or none"
     )
 
 
@@ -121,13 +121,13 @@ def fraction(text: str) -> float:
             likely = float(value)
             raise ValueError(f"it is ambiguous. Write frac={likely:g}% or frac={likely / 100:g}")
         if not found[2] and value > 100:
-            raise ValueError(f"frac is a share of the card. For a size, write mem={found[1]}MiB")
+            raise ValueError(f"frac is a share of the GPU. For a size, write mem={found[1]}MiB")
     elif re.fullmatch(rf"{_NUMBER}\s*[kmgt]i?b?", word):
-        raise ValueError(f"frac is a share of the card. For a size, write mem={plain(text)}")
+        raise ValueError(f"frac is a share of the GPU. For a size, write mem={plain(text)}")
     else:
-        raise ValueError("write a share of the card above 0, such as 0.5 or 50%")
+        raise ValueError("write a share of the GPU above 0, such as 0.5 or 50%")
     if not value:
-        raise ValueError("a share must be above 0. To use no card, write gpu=none")
+        raise ValueError("a share must be above 0. To use no GPU, write gpu=none")
     if not 1e-9 <= value <= 100:
         raise ValueError("it is out of range. Write a share such as 0.5 or 50%")
     return float(value)
@@ -139,14 +139,14 @@ def size(text: str) -> int:
     found = re.fullmatch(rf"({_NUMBER})\s*(?:{units})?", word)
     if not found:
         if re.fullmatch(rf"{_NUMBER}\s*%", word):
-            raise ValueError(f"it needs a size. For a share of the card, write frac={word}")
+            raise ValueError(f"it needs a size. For a share of the GPU, write frac={word}")
         raise ValueError("write a size such as 8GB or 512MiB")
     value = _number(found[1], word[found.end(1) :].strip().upper())
     if found[2]:
         value *= 1024 ** ("kmgt".index(found[2]) + 1)
     elif not found[3] and 0 < value < 64 * MIB:  # A larger bare number can only be bytes.
         likely = f"{found[1]}{'GB' if value <= 256 else 'MiB'}"
-        share = f", or frac={found[1]} for a share of the card" if value < 1 else ""
+        share = f", or frac={found[1]} for a share of the GPU" if value < 1 else ""
         raise ValueError(f"it is ambiguous without a unit. Write {{key}}={likely}{share}")
     if value >= 1 << 50:
         raise ValueError("it is too large. Write a size such as 8GB")
@@ -156,7 +156,7 @@ def size(text: str) -> int:
 def positive_size(text: str) -> int:
     if value := size(text):
         return value
-    raise ValueError("a share must be above 0. To use no card, write gpu=none")
+    raise ValueError("a share must be above 0. To use no GPU, write gpu=none")
 
 
 _SECONDS = {

@@ -11,8 +11,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..errors import SettingsError
-from .readers import plain
+from tfalloc_magic.errors import SettingsError
+from tfalloc_magic.settings.readers import plain
 
 _INVISIBLE = "\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
 _BLANK = re.compile(rf"(?:[\s{_INVISIBLE}]|\\(?:\r?\n|$))*")

@@ -7,19 +7,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..errors import WorkerError
-from ..settings import Settings
-from ..values import calls
-from . import deaths, shell_state
-from .attend import Attendance, Audience, Stopped
-from .channel import Message
-from .handle import Handle
-from .interrupts import Interrupts
-from .launch import launch
-from .templates import this_front
+from tfalloc_magic.errors import WorkerError
+from tfalloc_magic.settings import Settings
+from tfalloc_magic.transfer.sync import calls
+from tfalloc_magic.workers import exit_reasons, shell_state
+from tfalloc_magic.workers.channel import Message
+from tfalloc_magic.workers.handle import Handle
+from tfalloc_magic.workers.interrupts import Interrupts
+from tfalloc_magic.workers.launchers.launch import launch
+from tfalloc_magic.workers.launchers.templates import this_front
+from tfalloc_magic.workers.request import Attendance, Audience, Stopped
 
 if TYPE_CHECKING:
-    from .slurm.folder import SharedFiles
+    from tfalloc_magic.workers.launchers.slurm.folder import SharedFiles
 
 
 @dataclass
@@ -48,7 +48,7 @@ def run_call(call: Call, audience: Audience, interrupts: Interrupts) -> Any:
     except OSError as failure:
         if isinstance(failure, WorkerError):
             raise
-        raise WorkerError(deaths.explain_own(failure)) from failure
+        raise WorkerError(exit_reasons.explain_own(failure)) from failure
     raise error
 
 
@@ -85,7 +85,7 @@ def _run(call: Call, handle: Handle, audience: Audience, interrupts: Interrupts)
     if attendance.timed_out:
         raise attendance.timeout_error("was interrupted") from error
     if error is not None:
-        if advice := deaths.advice_for_error(summary, handle.plan):
+        if advice := exit_reasons.advice_for_error(summary, handle.plan):
             audience.notice(advice)
             error.__dict__.setdefault("__notes__", []).append(advice)
         raise _Raised(error)
@@ -100,7 +100,7 @@ def shell_context(brief: bool = False) -> dict[str, Any]:
     """`Call.context`, for a call that is made now. A task that shows nothing needs it `brief`."""
     if this_front() == "script":
         return {}
-    from .notebook.cells import parent_of
+    from tfalloc_magic.ipython.cells import parent_of
 
     shell = sys.modules["IPython"].get_ipython()
     if brief:

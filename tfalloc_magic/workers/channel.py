@@ -16,7 +16,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..values.parcel import Parcel
+from tfalloc_magic.transfer.wire.payload import Payload
 
 _LENGTH = struct.Struct("!I")
 _READ_SIZE = 1 << 18
@@ -32,15 +32,15 @@ class Message:
     """Owned by the message until it is posted, closed or turned into a parcel."""
 
     @classmethod
-    def carrying(cls, kind: str, parcel: Parcel, **data: Any) -> Message:
+    def carrying(cls, kind: str, parcel: Payload, **data: Any) -> Message:
         try:
             return cls(kind, data, [parcel.header], [os.dup(fd) for fd in parcel.fds])
         finally:
             parcel.close()
 
-    def parcel(self) -> Parcel:
+    def parcel(self) -> Payload:
         fds, self.fds = self.fds, []
-        return Parcel(self.blobs[0], fds)
+        return Payload(self.blobs[0], fds)
 
     def close(self) -> None:
         close_all(self.fds)

@@ -12,14 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from . import processes
-from .channel import Channel, Message, wait_for
+from tfalloc_magic.workers.channel import Channel, Message, wait_for
+from tfalloc_magic.workers.process import descendants
 
 if TYPE_CHECKING:
-    from ..allocation.plan import Plan
+    from tfalloc_magic.shares.plan import Plan
 
 # What a worker is made with. A kept worker serves only cells that agree with it on these.
-MAKE_UP = (
+WORKER_SETTINGS = (
     *("gpu", "frac", "mem", "headroom", "growth", "unified", "threads", "nproc", "loglevel"),
     *("path", "python", "on", "srun"),
 )
@@ -127,12 +127,12 @@ class LocalHandle(Handle):
             self._exit = Message("exit", {"code": None, "log": self._lost()})
 
     def memory(self) -> Memory:
-        from ..gpus.sampler import memory_of
+        from tfalloc_magic.gpus.sampler import memory_of
 
         host = None
         with suppress(OSError), open(f"/proc/{self.pid}/statm", "rb") as statm:
             host = int(statm.read().split()[1]) * _PAGE
-        return Memory(memory_of(processes.family(self.pid)) if self.plan.on_gpu else None, host)
+        return Memory(memory_of(descendants.family(self.pid)) if self.plan.on_gpu else None, host)
 
     def abandon(self) -> None:
         """Closes without waiting. The template kills a worker whose lifeline has closed."""

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any
 
-from ..allocation.environment import our_variables
+from tfalloc_magic.shares.environment import our_variables
 
 TASK_THREAD = "tfalloc-task"
 

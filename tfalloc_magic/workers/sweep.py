@@ -13,20 +13,20 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..settings import Settings
-from ..values.calls import SharedBuffers
-from .attend import Audience
-from .calls import Call, run_call
-from .channel import Message
-from .display.console import IMPORTING
-from .display.output import Output
-from .display.progress import Progress
-from .handle import Handle
-from .interrupts import Interrupts
-from .running import TASK_THREAD
+from tfalloc_magic.settings import Settings
+from tfalloc_magic.transfer.sync.calls import SharedBuffers
+from tfalloc_magic.workers.calls import Call, run_call
+from tfalloc_magic.workers.channel import Message
+from tfalloc_magic.workers.console import IMPORTING
+from tfalloc_magic.workers.handle import Handle
+from tfalloc_magic.workers.interrupts import Interrupts
+from tfalloc_magic.workers.output import Output
+from tfalloc_magic.workers.progress import Progress
+from tfalloc_magic.workers.request import Audience
+from tfalloc_magic.workers.running import TASK_THREAD
 
 if TYPE_CHECKING:
-    from .slurm.folder import SharedFiles
+    from tfalloc_magic.workers.launchers.slurm.folder import SharedFiles
 
 KEPT_LINES = 1000
 """Of each task's output, unless `tail` says otherwise."""
@@ -189,7 +189,7 @@ class Sweep:
         return task
 
     def _shared_files(self) -> SharedFiles:
-        from .slurm.folder import SharedFiles
+        from tfalloc_magic.workers.launchers.slurm.folder import SharedFiles
 
         with self._lock:
             self._files = self._files or SharedFiles()

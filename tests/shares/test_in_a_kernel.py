@@ -1,0 +1,31 @@
+"""Shares through the magics, in a real kernel on the simulated driver."""
+
+from tests.support.scripts import PRELUDE
+
+EMPTY = "x = tf.raw_ops.Empty(shape=[2], dtype=tf.uint8); del x"
+
+
+def test_a_kernel_and_its_workers_each_keep_to_their_share(new_kernel, new_machine):
+    machine = new_machine(",".join(["8192"] * 8), CUDA_VISIBLE_DEVICES="4,6")
+    kernel = new_kernel(env=machine.env)
+    assert kernel.ok("%tfalloc gpu=1 frac=0.75 growth=off").stdout.startswith("GPU 6 ")
+    kernel.ok(PRELUDE.replace("from tfalloc_magic.shares import process", ""))
+    cell = f"""
+        import tensorflow as tf
+        tf.test.gpu_device_name()
+        {EMPTY}
+        tf.config.experimental.set_memory_growth(tf.config.list_physical_devices("GPU")[0], False)
+        held = footprint()
+    """
+    kernel.isolated(cell)
+    assert kernel.eval("held") == {"6": 500 + 6144 - 768}
+    kernel.isolated(cell, "gpu=0 mem=2GB")
+    assert kernel.eval("held") == {"4": 500 + 2048 - 768}
+
+    assert kernel.ok("import tensorflow as tf").stderr == ""
+    assert machine.usage(6) == {}
+    kernel.ok(EMPTY)
+    assert machine.usage(6) == {kernel.pid: 500 + 6144 - 768}
+    assert "isolated cells only" in kernel.ok("%tfalloc frac=0.5").stdout
+    refusal = kernel.fails("%%tf_isolated\n1").error
+    assert "this process" in refusal and "mem=2316MiB" in refusal

@@ -1,0 +1,257 @@
+"""A kernel and its workers as bare processes, so that tests of values need no Jupyter.
+
+One server imports the modules that it is given, and forks each process from itself. The kernel
+comes from a server without TensorFlow, unless a test wants it to have TensorFlow loaded.
+"""
+
+import ast
+import contextlib
+import gc
+import io
+import itertools
+import linecache
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import traceback
+import types
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+
+from tests.support.kernels import environment
+from tfalloc_magic.transfer.wire.payload import Payload
+
+
+class Channel:
+    """Carries (message, parcel), with the parcel's descriptors."""
+
+    def __init__(self, fd):
+        self.connection = Connection(fd)
+        self.socket = socket.socket(fileno=os.dup(fd))
+
+    def put(self, message, parcel=None):
+        self.connection.send((message, parcel and parcel.header))
+        socket.send_fds(self.socket, [b"."], parcel.fds if parcel else [])
+        if parcel:
+            parcel.close()
+
+    def get(self):
+        message, header = self.connection.recv()
+        fds = socket.recv_fds(self.socket, 1, 64)[1]
+        return message, None if header is None else Payload(header, fds)
+
+    def close(self):
+        self.connection.close()
+        self.socket.close()
+
+
+class Server:
+    def __init__(self, *imports, python=sys.executable):
+        self.socket, theirs = socket.socketpair()
+        source = (
+            f"from tests.transfer import notebook; notebook.serve({theirs.fileno()}, {imports})"
+        )
+        quiet = {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "3", "MPLBACKEND": "agg"}
+        self.process = subprocess.Popen(
+            [python, "-c", source], pass_fds=[theirs.fileno()], env=environment(quiet)
+        )
+        theirs.close()
+
+    def fork(self):
+        ours, theirs = socket.socketpair()
+        socket.send_fds(self.socket, [b"."], [theirs.fileno()])
+        theirs.close()
+        return Process(Channel(ours.detach()))
+
+    def close(self):
+        self.socket.close()
+        self.process.wait()
+
+
+def serve(fd, imports):
+    for name in imports:
+        __import__(name)
+    from tfalloc_magic.frameworks import transfer_support
+
+    transfer_support.prepare_template()
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    server = socket.socket(fileno=fd)
+    while fds := socket.recv_fds(server, 1, 1)[1]:
+        if os.fork() == 0:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            server.close()
+            with contextlib.suppress(EOFError, OSError):
+                Agent().serve(Channel(fds[0]))
+            os._exit(0)
+        os.close(fds[0])
+
+
+class Agent:
+    """The inside of a kernel or of a worker."""
+
+    def __init__(self):
+        self.former_main = sys.modules["__main__"]
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        self.namespace = vars(sys.modules["__main__"])
+        self.cells = itertools.count()
+
+    def serve(self, channel):
+        while True:
+            (method, arguments), self.parcel = channel.get()
+            self.reply = None
+            try:
+                answer = True, getattr(self, method)(*arguments)
+            except BaseException:
+                answer = False, traceback.format_exc()
+            channel.put(answer, self.reply)
+
+    def run(self, source):
+        name = f"<cell {os.getpid()}-{next(self.cells)}>"
+        linecache.cache[name] = len(source), None, source.splitlines(True), name
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(compile(source, name, "exec"), self.namespace)
+        return output.getvalue()
+
+    def enter(self, folder):
+        os.chdir(folder)
+        sys.path.insert(0, folder)
+
+    def open_link(self, in_worker):
+        from tfalloc_magic.transfer.sync.link import KernelLink, WorkerLink
+
+        self.link = (WorkerLink if in_worker else KernelLink)(self.namespace)
+
+    def send(self, args, kwargs):
+        sent = self.link.send(*args, **kwargs)
+        self.reply, notices = sent if isinstance(sent, tuple) else (sent, [])
+        return notices
+
+    def receive(self):
+        return self.link.receive(self.parcel)
+
+    def unreturned(self, sources):
+        return self.link.unreturned(sources)
+
+    def pack_call(self, expression):
+        from tfalloc_magic.transfer.sync import calls
+
+        self.function, args, kwargs = eval(expression, self.namespace)
+        self.reply, notices = calls.pack_call(self.function, args, kwargs)
+        return notices
+
+    def answer_call(self):
+        from tfalloc_magic.transfer.sync import calls
+
+        function, args, kwargs = calls.unpack_call(self.parcel)
+        try:
+            self.reply = calls.pack_result(function(*args, **kwargs))
+        except Exception as error:
+            self.reply = calls.pack_error(error)
+            return False
+        return True
+
+    def take_answer(self, succeeded):
+        from tfalloc_magic.transfer.sync import calls
+
+        if not succeeded:
+            self.namespace["error"] = calls.unpack_error(self.parcel, self.function)
+            return []
+        self.namespace["result"], notices = calls.unpack_result(self.parcel, self.function)
+        return notices
+
+
+class Failed(AssertionError):
+    """The code raised. The message is its traceback."""
+
+
+class Process:
+    def __init__(self, channel):
+        self.channel = channel
+
+    def call(self, method, *arguments, parcel=None):
+        self.channel.put((method, arguments), parcel)
+        (succeeded, answer), self.parcel = self.channel.get()
+        if not succeeded:
+            raise Failed(answer)
+        return answer
+
+    def run(self, source):
+        return self.call("run", textwrap.dedent(source))
+
+    def close(self):
+        self.channel.close()
+
+
+@dataclass
+class Trip:
+    """One isolated cell: what it printed, its notices, and the bytes that went each way."""
+
+    stdout: str = ""
+    notices: list = field(default_factory=list)
+    sent: int = 0
+    returned: int = 0
+
+
+class Notebook:
+    def __init__(self, kernels, workers, folder):
+        self.workers, self.folder = workers, str(folder)
+        self.kernel = kernels.fork()
+        self.kernel.call("enter", self.folder)
+        self.worker = None
+
+    def run(self, source):
+        """An ordinary cell. Returns what it printed."""
+        return self.kernel.run(source)
+
+    def eval(self, expression):
+        return ast.literal_eval(self.run(f"print(repr({expression}))"))
+
+    def isolated(self, source, keep=False, only=None, park=True, **options):
+        source, trip = textwrap.dedent(source), Trip()
+        if self.worker is None:
+            self.worker = self.workers.fork()
+            self.worker.call("enter", self.folder)
+            self.worker.call("open_link", True)
+            self.kernel.call("open_link", False)
+        trip.notices += self.kernel.call("send", (source,), options)
+        trip.sent = self.kernel.parcel.size
+        trip.notices += self.worker.call("receive", parcel=self.kernel.parcel)
+        try:
+            trip.stdout = self.worker.run(source)
+        finally:
+            if park:
+                self.bring_back(trip, keep, only)
+        return trip
+
+    def bring_back(self, trip=None, keep=False, only=None):
+        trip = trip or Trip()
+        self.worker.call("send", (only, not keep), {})
+        trip.returned = self.worker.parcel.size
+        trip.notices += self.kernel.call("receive", parcel=self.worker.parcel)
+        if not keep:
+            self.worker.close()
+            self.worker = None
+        return trip
+
+    def quiet(self, source, **options):
+        """An isolated cell that gives no notice. Returns what it printed."""
+        trip = self.isolated(source, **options)
+        assert trip.notices == [], trip.notices
+        return trip.stdout
+
+    def call(self, expression):
+        """Runs `(function, args, kwargs)` in a worker. Binds `result` or `error`."""
+        notices = self.kernel.call("pack_call", expression)
+        with contextlib.closing(self.workers.fork()) as worker:
+            worker.call("enter", self.folder)
+            succeeded = worker.call("answer_call", parcel=self.kernel.parcel)
+            return notices + self.kernel.call("take_answer", succeeded, parcel=worker.parcel)
+
+    def close(self):
+        self.kernel.close()
+        if self.worker:
+            self.worker.close()

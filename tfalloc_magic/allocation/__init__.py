@@ -1,1 +1,0 @@
-"""From settings and a snapshot to a plan, and from a plan to a capped process."""

@@ -1,0 +1,1 @@
+"""Teaches `shares` and `transfer` about each machine-learning framework."""

@@ -1,0 +1,1 @@
+"""Supports TensorFlow and Keras."""

@@ -1,0 +1,1 @@
+"""Holds every private name of TensorFlow and Keras that this package uses."""

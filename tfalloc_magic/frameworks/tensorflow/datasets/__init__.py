@@ -1,0 +1,1 @@
+"""Transfers tf.data Datasets and their iterators."""

@@ -1,0 +1,1 @@
+"""Transfers tf.functions and what they have traced."""

@@ -1,0 +1,1 @@
+"""Transfers tensors, variables, tables, writers and Keras objects."""

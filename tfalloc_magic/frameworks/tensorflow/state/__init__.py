@@ -1,0 +1,1 @@
+"""Transfers the process state of TensorFlow and Keras."""

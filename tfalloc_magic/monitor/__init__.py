@@ -1,0 +1,1 @@
+"""Shows who holds GPU memory: as HTML, in a terminal, and through the server."""

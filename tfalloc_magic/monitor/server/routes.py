@@ -1,0 +1,86 @@
+"""The routes under {base_url}tfalloc/. See docs/monitor.md."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Callable, Collection
+from typing import Any
+
+from jupyter_server.auth.decorator import authorized
+from jupyter_server.base.handlers import APIHandler
+from jupyter_server.utils import url_path_join
+from tornado import web
+
+from tfalloc_magic.monitor.server import actions
+from tfalloc_magic.monitor.server.feed import Feed
+from tfalloc_magic.monitor.server.kernels import list_kernels
+
+_PATIENCE = 8.0
+_MAX_BODY = 1024
+
+_Action = Callable[[int, float, Collection[int]], None]
+
+
+class SnapshotHandler(APIHandler):
+    auth_resource = "tfalloc"
+    _track_activity = False  # Otherwise an open tab would keep an idle server from being culled.
+
+    def initialize(self, feed: Feed) -> None:
+        self._feed = feed
+
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        try:
+            text = await self._feed.latest(_PATIENCE)
+        except asyncio.TimeoutError:
+            self.set_status(503)
+            text = json.dumps({"message": "The NVIDIA driver is not answering."})
+        self.set_header("Cache-Control", "no-store")
+        self.finish(text)
+
+
+class ActionHandler(APIHandler):
+    """An action also needs the permission that interrupting a kernel needs."""
+
+    auth_resource = "tfalloc"
+
+    def initialize(self, feed: Feed, action: _Action) -> None:
+        self._feed = feed
+        self._action = action
+
+    @web.authenticated
+    @authorized
+    @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
+    async def post(self) -> None:
+        pid, started = self._process()
+        kernels = {kernel.pid for kernel in await list_kernels(self.serverapp)}
+        await asyncio.to_thread(self._action, pid, started, kernels)
+        self.log.info("tfalloc: %s of process %d", self._action.__name__, pid)
+        self._feed.expire()
+        self.set_status(204)
+        self.finish()
+
+    def _process(self) -> tuple[int, float]:
+        try:
+            body = json.loads(self.request.body) if len(self.request.body) <= _MAX_BODY else None
+        except (ValueError, RecursionError):
+            body = None
+        match body:
+            case {"pid": int(pid), "started": int(started) | float(started)} if 1 < pid < 2**31:
+                return pid, started
+        raise web.HTTPError(400, "Send JSON with a process's pid and started, from the snapshot.")
+
+
+def add_routes(server: Any) -> None:
+    feed = Feed(server)
+    base = url_path_join(server.web_app.settings["base_url"], "tfalloc")
+    server.web_app.add_handlers(
+        ".*$",
+        [
+            (f"{base}/snapshot", SnapshotHandler, {"feed": feed}),
+            (f"{base}/stop", ActionHandler, {"feed": feed, "action": actions.stop}),
+            (f"{base}/release", ActionHandler, {"feed": feed, "action": actions.release}),
+        ],
+    )

@@ -1,0 +1,54 @@
+"""`tfalloc status`."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.live import Live
+
+from tfalloc_magic.gpus.model import Snapshot
+from tfalloc_magic.gpus.sampler import snapshot
+from tfalloc_magic.monitor.document import document
+from tfalloc_magic.monitor.text import render
+
+_INTERVAL = 1.0
+
+
+def status(watch: bool, as_json: bool) -> int:
+    """Prints the machine once, or each second until Ctrl-C. JSON has one line for each sample."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A notebook's name may not fit the locale.
+    # A file or a pipe gets whole lines, as grep needs.
+    console = Console(width=None if sys.stdout.isatty() else 160, highlight=False)
+    try:
+        if as_json:
+            for sample in _samples(watch):
+                print(json.dumps(document(sample), indent=None if watch else 2), flush=True)
+        elif watch and console.is_terminal and not console.is_dumb_terminal:
+            with Live(console=console, screen=True, auto_refresh=False) as live:
+                for sample in _samples(watch):
+                    live.update(render(sample, console), refresh=True)
+        else:
+            for sample in _samples(watch):
+                with console.capture() as capture:
+                    console.print(render(sample, console))
+                lines = [line.rstrip() for line in capture.get().splitlines()]
+                print("\n".join(lines), end="\n\n" if watch else "\n", flush=True)
+    except BrokenPipeError:  # As in `tfalloc status --watch | head`. Python flushes again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 0 if watch else 130
+    return 0
+
+
+def _samples(watch: bool) -> Iterator[Snapshot]:
+    yield snapshot()
+    while watch:
+        time.sleep(_INTERVAL)
+        yield snapshot()

@@ -1,0 +1,90 @@
+"""Reaches the private names of other libraries, any of which their next release may drop.
+
+Each such name is declared once, in a compatibility module, as a `Member` or an `Attribute`. Using
+one that has gone raises `MissingName`, and `optional` turns that into a notice, so that it costs
+only the feature that needed it.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from importlib import import_module
+from typing import Any
+
+from tfalloc_magic.notices import notify
+
+
+class MissingName(Exception):
+    """A private name is gone or has changed. Not an AttributeError, which `hasattr` would hide."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is missing or has changed in the installed version"
+
+
+@dataclass
+class Member:
+    """A private module, or the member of it at a dotted `path`. Calling this returns it."""
+
+    module: str
+    path: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}".rstrip(".")
+
+    def __call__(self) -> Any:
+        return self._follow(self.path)
+
+    def owner(self) -> tuple[Any, str]:
+        """Returns the module or class that holds the member, and the member's name in it."""
+        parents, _, name = self.path.rpartition(".")
+        return self._follow(parents), name
+
+    def set(self, value: Any) -> None:
+        """Replaces the member, which must exist."""
+        self()
+        setattr(*self.owner(), value)
+
+    def _follow(self, path: str) -> Any:
+        try:
+            module = sys.modules.get(self.module) or import_module(self.module)
+            return reduce(getattr, filter(None, path.split(".")), module)
+        except (ImportError, AttributeError):
+            raise MissingName(self) from None
+
+
+@dataclass
+class Attribute:
+    """A private attribute of the instances of class `owner`. Calling this reads it from one."""
+
+    owner: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.owner}.{self.name}"
+
+    def __call__(self, instance: Any) -> Any:
+        try:
+            return getattr(instance, self.name)
+        except AttributeError:
+            raise MissingName(self) from None
+
+    def set(self, instance: Any, value: Any) -> None:
+        """Replaces the attribute, which must exist: a new one would be ignored in silence."""
+        self(instance)
+        setattr(instance, self.name, value)
+
+
+_reported: set[str] = set()
+
+
+@contextmanager
+def optional(loss: str) -> Iterator[None]:
+    """Abandons the block at a missing name, and tells the user once. `loss` follows "so"."""
+    try:
+        yield
+    except MissingName as error:
+        if loss not in _reported:
+            _reported.add(loss)
+            notify(f"{error}, so {loss}.")

@@ -1,0 +1,138 @@
+"""What one process gets: which GPUs, and how much of each. It travels to workers as JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict, dataclass
+
+from tfalloc_magic.errors import SettingsError, ShareError
+from tfalloc_magic.settings import Settings
+from tfalloc_magic.units import GIB, MIB, format_size
+
+HEADROOM = 768 * MIB
+"""The CUDA context, cuDNN and cuBLAS live outside TensorFlow's allocator, and take about this."""
+GRANULE = 2 * MIB
+"""The driver's unit of allocation. TensorFlow loses a cap that is not a multiple of it."""
+
+
+@dataclass(frozen=True)
+class Grant:
+    """One GPU of a plan."""
+
+    label: str
+    """As nvidia-smi counts: "GPU 1", "GPU 1 MIG slice 0"."""
+    uuid: str
+    name: str
+    total: int | None
+    share: int | None = None
+    """The bound on the whole process; ``None`` for no cap."""
+    reserve: int = 0
+    """What others must leave free. With unified memory it may be less than the share."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    grants: tuple[Grant, ...] = ()
+    mask: str | None = None
+    """The CUDA_VISIBLE_DEVICES to set; ``None`` leaves the inherited one."""
+    headroom: int = HEADROOM
+    growth: bool = True
+    unified: bool = False
+    note: str = ""
+    """Why there is no GPU, or what is amiss with one."""
+
+    @property
+    def on_gpu(self) -> bool:
+        return bool(self.grants)
+
+    @property
+    def share(self) -> int | None:
+        """Bytes on each GPU. If the GPUs differ in size, the smallest."""
+        return min((grant.share for grant in self.grants if grant.share), default=None)
+
+    @property
+    def total_share(self) -> int | None:
+        """Bytes on all GPUs together."""
+        return sum(grant.share or 0 for grant in self.grants) or None
+
+    def limit_mib(self, grant: Grant) -> int | None:
+        """The cap on TensorFlow's allocator."""
+        if grant.share is None:
+            return None
+        return (grant.share - self.headroom) // GRANULE * GRANULE // MIB
+
+    def describe(self, note: bool = True) -> str:
+        """One line: which physical GPU, how much, and TensorFlow's name for it."""
+        if not self.grants:
+            return f"Running on the CPU. {self.note if note else ''}".strip()
+        parts = [
+            f"{grant.label} ({grant.name}): {self._amount(grant)}, as /GPU:{position}"
+            for position, grant in enumerate(self.grants)
+        ]
+        return f"{'; '.join(parts)} in TensorFlow. {self.note if note else ''}".strip()
+
+    def _amount(self, grant: Grant) -> str:
+        card = f" of {format_size(grant.total)}" if grant.total else ""
+        if grant.share is None:
+            amount = f"no cap, up to all{card}"
+        else:
+            percent = f" ({100 * grant.share / grant.total:.3g}%)" if grant.total else ""
+            amount = f"{format_size(grant.share)}{card}{percent}"
+        return amount + " in unified memory" * self.unified + " at once" * (not self.growth)
+
+    def out_of_memory_advice(self) -> str:
+        if not self.grants:
+            return "This ran on the CPU, so the host's memory ran out. Try a smaller batch."
+        grant = min(self.grants, key=lambda grant: grant.share or 0)
+        if grant.share is None:
+            return (
+                f"{grant.label} is full; this process had no cap. Try a smaller batch or gpu=auto, "
+                "or see who holds the memory with %tfalloc or tfalloc status."
+            )
+        text = (
+            f"The share on {grant.label} is {format_size(grant.share)}, of which tensors can use "
+            f"{format_size(grant.share - self.headroom)}."
+        )
+        if grant.total and not self.unified and 2 * grant.share > grant.total:
+            if grant.share > 0.95 * grant.total:
+                return f"{text} That is the whole GPU: use a smaller batch, or unified=on frac=2."
+            return f"{text} Raise it with frac= or mem= (frac=1 is all that is free)."
+        return (
+            f"{text} Raise it with frac= or mem=, as in mem={math.ceil(2 * grant.share / GIB)}GB."
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Plan:
+        fields = json.loads(text)
+        return cls(**{**fields, "grants": tuple(Grant(**grant) for grant in fields["grants"])})
+
+
+def check(settings: Settings) -> None:
+    """Refuses what is wrong on any machine."""
+    if settings.frac is not None and settings.frac > 1 and not settings.unified:
+        raise ShareError(
+            f"frac={settings.frac:g} is more than the whole GPU. For {settings.frac:g} percent, "
+            f"write frac={settings.frac:g}%. To exceed the GPU, add unified=on."
+        )
+    if settings.mem is not None and settings.mem < smallest_share(settings):
+        raise SettingsError(too_small(settings, settings.mem))
+
+
+def headroom_of(settings: Settings) -> int:
+    return HEADROOM if settings.headroom is None else settings.headroom
+
+
+def smallest_share(settings: Settings) -> int:
+    return headroom_of(settings) + GRANULE
+
+
+def too_small(settings: Settings, share: int) -> str:
+    return (
+        f"A share of {format_size(share)} leaves TensorFlow nothing, as CUDA and its libraries "
+        f"need {format_size(headroom_of(settings))} of it (headroom). "
+        f"Ask for more than mem={math.ceil(smallest_share(settings) / MIB)}MiB."
+    )

@@ -1,0 +1,1 @@
+"""Moves values and process state between a kernel and its workers. It knows no framework."""

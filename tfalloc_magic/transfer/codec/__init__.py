@@ -1,0 +1,1 @@
+"""Encodes objects as records, and builds them again."""

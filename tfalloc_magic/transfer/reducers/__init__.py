@@ -1,0 +1,1 @@
+"""Says how each kind of Python object is taken apart and rebuilt."""

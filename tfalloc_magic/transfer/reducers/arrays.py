@@ -1,0 +1,230 @@
+"""NumPy arrays: their memory goes out of band, and views stay views."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pickle import PickleBuffer
+from typing import Any
+
+import numpy as np
+
+from tfalloc_magic.transfer.records import ARRAY, FROZEN, SCATTERED, TENSOR, VIEW, Reduction
+from tfalloc_magic.transfer.wire.buffers import LARGE
+
+Array = np.ndarray[Any, Any]
+
+
+class HostTensor(np.ndarray):
+    """A tensor in a process without TensorFlow. The next worker sees a tensor again."""
+
+    def numpy(self) -> Any:
+        return np.array(self)[()] if self.ndim == 0 else np.array(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        item = super().__getitem__(key)
+        return item if isinstance(item, np.ndarray) else np.array(item, self.dtype).view(type(self))
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        # A reduction gives a number, as on any array. Arithmetic on a scalar tensor does not.
+        return array[()] if array.ndim == 0 and self.ndim else array.view(type(self))
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = super().__array_function__(func, types, args, kwargs)
+        return np.asarray(result) if isinstance(result, HostTensor) else result  # As for a tensor.
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        if self.ndim:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self.item())
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __str__(self) -> str:
+        return str(np.asarray(self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)  # The user's pickles must not need us.
+
+
+def _is_dense(array: Array) -> bool:
+    return bool(array.flags.c_contiguous or array.flags.f_contiguous)
+
+
+def _bytes_of(dense: Array) -> Array:
+    """Also for datetime64 and bfloat16, which the buffer protocol refuses."""
+    return np.asarray(dense).reshape(-1, order="A").view(np.uint8)
+
+
+def reduce(array: Array) -> Reduction:
+    if isinstance(array, HostTensor):
+        return reduce_tensor(np.asarray(array), dict(vars(array)))
+    if isinstance(array, np.memmap) and (mapped := _reduce_memmap(array)):
+        return mapped
+    cls, plain = type(array), np.asarray(array)
+    attributes = dict(getattr(array, "__dict__", ()))
+    if cls is np.memmap:
+        cls, attributes = np.ndarray, {}
+    if plain.dtype.hasobject or not plain.dtype.itemsize:
+        state = plain.reshape(-1).tolist(), attributes, plain.flags.writeable
+        return Reduction(_make_empty, (cls, plain.dtype, plain.shape), _fill_objects, state)
+    dense = plain if _is_dense(plain) else np.ascontiguousarray(plain)
+    order = "C" if dense.flags.c_contiguous else "F"
+    dtype = plain.dtype.char if plain.dtype.isbuiltin == 1 else plain.dtype  # Quicker to pickle.
+    args = cls, PickleBuffer(_bytes_of(dense)), dtype, plain.shape, order
+    flags = ARRAY | (0 if dense is plain else SCATTERED)
+    return Reduction(_make, args, _fill, (attributes, plain.flags.writeable), flags)
+
+
+def reduce_tensor(values: Array, attributes: dict[str, Any], flags: int = 0) -> Reduction:
+    """All is in the head, because a tensor cannot be updated in place."""
+    fill = _fill_tensor if attributes else None
+    return Reduction(_make_tensor, (values.view(),), fill, attributes, TENSOR | flags)
+
+
+def _fill_tensor(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _make_tensor(values: Array) -> Array:
+    values.flags.writeable = True
+    return values.view(HostTensor)
+
+
+def _make(cls: type, buffer: memoryview, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
+    array: Array = np.ndarray(shape, dtype, buffer, order=order)
+    if buffer.nbytes < LARGE:
+        array = array.copy(order)  # So that it owns its memory, and can be resized.
+    return array if cls is np.ndarray else array.view(cls)
+
+
+def _fill(array: Array, state: tuple[dict[str, Any], bool]) -> None:
+    attributes, writeable = state
+    if attributes:
+        vars(array).update(attributes)
+    if array.flags.writeable != writeable:
+        array.flags.writeable = writeable
+
+
+def copy_into(old: Any, new: Any) -> None:
+    if not isinstance(old, np.ndarray):
+        old.assign(new)  # A tf.Variable.
+        return
+    if not old.flags.writeable:
+        old.flags.writeable = True
+    np.copyto(np.asarray(old), np.asarray(new))
+
+
+def _make_empty(cls: type, dtype: Any, shape: tuple[int, ...]) -> Any:
+    array = np.empty(shape, dtype)
+    return array if cls is np.ndarray else array.view(cls)
+
+
+def _fill_objects(array: Array, state: tuple[list[Any], dict[str, Any], bool]) -> None:
+    items, attributes, writeable = state
+    if array.dtype == object:
+        copy_into(array, np.fromiter(items, object, len(items)).reshape(array.shape))
+    else:
+        copy_into(array, np.array(items, array.dtype).reshape(array.shape))
+    _fill(array, (attributes, writeable))
+
+
+def _root(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
+
+
+def _reduce_memmap(array: np.memmap[Any, Any]) -> Reduction | None:
+    """A file that may be larger than memory is opened again, not copied."""
+    root = _root(array)
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)):
+        return None
+    if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
+        return None
+    if root is not array:
+        return reduce_view(array, root)
+    mode, order = "r" if root.mode == "r" else "r+", "C" if root.flags.c_contiguous else "F"
+    args = os.fspath(root.filename), root.dtype, mode, root.offset, root.shape, order
+    return Reduction(np.memmap, args, flags=FROZEN)
+
+
+def _start(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def reduce_view(array: Array, anchor: Array) -> Reduction:
+    layout = array.shape, array.dtype, _start(array) - _start(anchor), array.strides
+    args = anchor, type(array), layout, array.flags.writeable
+    return Reduction(_make_view, args, flags=VIEW | FROZEN)
+
+
+def _make_view(anchor: Array, cls: type, layout: tuple[Any, ...], writeable: bool) -> Any:
+    shape, dtype, offset, strides = layout
+    view: Array = np.ndarray(shape, dtype, _bytes_of(anchor), offset, strides)
+    if not writeable:
+        view.flags.writeable = False
+    if cls is np.memmap:
+        view = view.view(cls)
+        vars(view).update(vars(anchor))
+    return view
+
+
+def may_be_view(obj: object) -> bool:
+    return type(obj) is np.ndarray and obj.size > 0 and not obj.dtype.hasobject
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    steps = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    low = _start(array) + sum(step for step in steps if step < 0)
+    return low, low + sum(map(abs, steps)) + array.itemsize
+
+
+def choose_anchors(new: Iterable[Array], settled: Iterable[Array]) -> dict[int, Array]:
+    """By id, for each new array that must stay a view: the array whose memory it is on.
+
+    `settled` are arrays that the other end already has. A slice that shares memory with no
+    other array in sight travels alone, without the rest of its base.
+    """
+    groups: dict[int, list[tuple[bool, Array]]] = defaultdict(list)
+    for array in new:
+        groups[id(_root(array))].append((True, array))
+    for array in settled:
+        if id(_root(array)) in groups:
+            groups[id(_root(array))].append((False, array))
+    anchors: dict[int, Array] = {}
+    for group in groups.values():
+        if len(group) > 1:
+            anchors.update(_anchors_in(group))
+    return anchors
+
+
+def _anchors_in(group: list[tuple[bool, Array]]) -> dict[int, Array]:
+    def order(member: tuple[bool, Array]) -> tuple[Any, ...]:
+        is_new, array = member
+        low, high = _bounds(array)
+        return low, -high, is_new, not _is_dense(array), not array.flags.writeable
+
+    root, anchors = _root(group[0][1]), {}
+    root_serves = _is_dense(root) and may_be_view(root) and all(is_new for is_new, _ in group)
+    widest, reach = root, 0
+    for is_new, array in sorted(group, key=order):
+        low, high = _bounds(array)
+        if high <= reach and _is_dense(widest) and widest.flags.writeable >= array.flags.writeable:
+            if is_new:
+                anchors[id(array)] = widest
+        elif low < reach and root_serves and _overlap(widest, array):
+            return {id(member): root for _, member in group if member is not root}
+        elif high > reach:
+            widest, reach = array, high
+    return anchors
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    return bool(np.may_share_memory(first, second, max_work=10_000))

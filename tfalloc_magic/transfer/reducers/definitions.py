@@ -1,0 +1,285 @@
+"""Functions and classes that cannot be imported, such as a notebook's, travel by value.
+
+Unlike cloudpickle's, these functions keep the live namespace as their globals, and their code
+keeps its file name and source, which tracebacks and AutoGraph need.
+"""
+
+from __future__ import annotations
+
+import abc
+import ast
+import builtins
+import enum
+import functools
+import linecache
+import marshal
+import os
+import sys
+import types
+import uuid
+import weakref
+from collections.abc import Iterator
+from importlib.util import MAGIC_NUMBER
+from typing import Any
+
+from tfalloc_magic.transfer import analysis
+from tfalloc_magic.transfer.records import FROZEN, Label, NotTransferable, Reduction
+from tfalloc_magic.transfer.reducers import generated, modules
+
+_FUNCTION_SLOTS = (
+    "__defaults__", "__kwdefaults__", "__annotations__", "__doc__", "__module__", "__name__",
+    "__qualname__",
+)  # fmt: skip
+_CREATION_KEYS = ("__module__", "__doc__", "__slots__", "__orig_bases__", "__annotations__")
+_BOOKKEEPING = {"__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl"}
+_DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+class Source:
+    """The text of one cell, which all of its functions share."""
+
+    def __init__(self, filename: str, lines: list[str]) -> None:
+        self.filename, self.lines = filename, lines
+
+
+_sources: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
+
+
+def source_of(filename: str) -> Source | None:
+    entry = linecache.cache.get(filename)
+    if entry is None or len(entry) != 4 or (entry[1] is not None and os.path.exists(filename)):
+        return None
+    return _sources.setdefault(filename, Source(filename, entry[2]))
+
+
+def reduce_source(source: Source) -> Reduction:
+    return Reduction(_make_source, (source.filename, "".join(source.lines)), flags=FROZEN)
+
+
+def _make_source(filename: str, text: str) -> Source:
+    lines = text.splitlines(keepends=True)
+    linecache.cache[filename] = (len(text), None, lines, filename)
+    return _sources.setdefault(filename, Source(filename, lines))
+
+
+def reduce_code(code: types.CodeType) -> Reduction:
+    place = code.co_filename, code.co_name, code.co_firstlineno, code.co_freevars, _shape(code)
+    args = MAGIC_NUMBER, marshal.dumps(code), place, source_of(code.co_filename)
+    return Reduction(_make_code, args, flags=FROZEN)
+
+
+def _shape(code: types.CodeType) -> tuple[str, ...]:
+    """Tells two lambdas on one line apart, in any version of Python."""
+    numbers = (repr(c) for c in code.co_consts if type(c) in (int, float))
+    return (*code.co_varnames[: code.co_argcount], *sorted(code.co_names), *sorted(numbers))
+
+
+def _make_code(magic: bytes, data: bytes, place: tuple[Any, ...], source: object) -> Any:
+    if magic == MAGIC_NUMBER:
+        return marshal.loads(data)
+    filename, name, line, free, shape = place
+    text = "".join(linecache.getlines(filename))
+    module = compile(text, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    found = [
+        code
+        for code in _nested(module)
+        if (code.co_name, code.co_firstlineno, code.co_freevars) == (name, line, free)
+    ]
+    if len(found) > 1:
+        found = [code for code in found if _shape(code) == shape]
+    if len(found) != 1:
+        raise NotTransferable(
+            f"{name} was compiled by another version of Python, and its source was not found"
+        )
+    return found[0]
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    for const in code.co_consts:
+        if isinstance(const, types.CodeType):
+            yield const
+            yield from _nested(const)
+
+
+def reduce_cell(cell: types.CellType) -> Reduction:
+    try:
+        return Reduction(_make_cell, (), _fill_cell, (cell.cell_contents,))
+    except ValueError:
+        return Reduction(_make_cell, (), _fill_cell, ())
+
+
+def _make_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _fill_cell(cell: types.CellType, state: tuple[Any, ...]) -> None:
+    if state:
+        cell.cell_contents = state[0]
+    else:
+        del cell.cell_contents
+
+
+def reduce_function(function: types.FunctionType, namespace: dict[str, Any]) -> Reduction:
+    scope, code = function.__globals__, function.__code__
+    name = scope.get("__name__")
+    home: Any = None
+    own: dict[str, Any] = {}
+    used: tuple[tuple[str, ...], tuple[str, ...]] = ((), ())
+    if scope is namespace:
+        home, used = namespace, analysis.of_code(code)
+    elif name != "__main__" and getattr(sys.modules.get(name or ""), "__dict__", None) is scope:
+        home = name
+    else:
+        own = {key: scope[key] for key in ("__name__", *analysis.of_code(code)[0]) if key in scope}
+    slots = [getattr(function, slot) for slot in _FUNCTION_SLOTS]
+    slots = [dict(value) if type(value) is dict else value for value in slots]
+    return Reduction(
+        _make_function,
+        (code, home, function.__closure__),
+        _fill_function,
+        (slots, dict(vars(function)), own),
+        label=Label("function", function.__qualname__),
+        reads=used[0],
+        words=used[1],
+    )
+
+
+_twins: dict[int, types.FunctionType] = {}
+
+
+def twin(function: types.FunctionType) -> types.FunctionType:
+    """Each Keras layer has lambdas of its own that hold nothing. One of each serves them all."""
+    holds = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+    if holds or modules.package_of(function.__globals__.get("__name__")) not in modules.FRAMEWORKS:
+        return function
+    if function.__name__ != "<lambda>" or vars(function):
+        return function
+    return _twins.setdefault(id(function.__code__), function)
+
+
+def _make_function(code: types.CodeType, home: Any, closure: Any) -> types.FunctionType:
+    if home is None:
+        home = {"__builtins__": builtins}
+    scope = modules.globals_of(home) if isinstance(home, str) else home
+    return types.FunctionType(code, scope, None, None, closure)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None:
+    slots, attributes, own = state
+    for slot, value in zip(_FUNCTION_SLOTS, slots, strict=True):
+        setattr(function, slot, value)
+    function.__dict__ = attributes
+    function.__globals__.update(own)
+
+
+def reduce_cached(function: Any) -> Reduction:
+    """`functools.lru_cache` pickles by name. Its entries cannot be read, and stay behind."""
+    return Reduction(_make_cached, (function.__wrapped__, function.cache_parameters()))
+
+
+def _make_cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def reduce_cached_property(member: Any) -> Reduction:
+    return Reduction(_make_cached_property, (member.func, member.attrname), flags=FROZEN)
+
+
+def _make_cached_property(function: Any, name: str) -> Any:
+    member = functools.cached_property(function)
+    member.attrname = name
+    return member
+
+
+# A class has one token in all processes, so that it comes back as itself by any route.
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def known_classes() -> set[int]:
+    return set(map(id, list(_classes.values())))
+
+
+def _register(cls: type, token: str) -> type:
+    _classes[_tokens.setdefault(cls, token)] = cls
+    return cls
+
+
+def _members(cls: type) -> dict[str, Any]:
+    members = {
+        key: value
+        for key, value in vars(cls).items()
+        if key not in _BOOKKEEPING
+        and not (isinstance(value, _DESCRIPTORS) and value.__objclass__ is cls)
+        and not generated.is_generated(cls, value)
+    }
+    if isinstance(cls, enum.EnumMeta):
+        return {
+            key: value
+            for key, value in members.items()
+            if key not in cls.__members__
+            and (not key.startswith("_") or getattr(value, "__module__", "") == cls.__module__)
+        }
+    return members
+
+
+def reduce_class(cls: type) -> Reduction:
+    if not cls.__flags__ & (1 << 9):  # Not a heap type, so not made by Python code.
+        if found := modules.member_name("types", cls):
+            return modules.by_name(*found)
+        raise NotTransferable(f"the built-in type {cls.__name__} cannot be found by its name")
+    token = _tokens[_register(cls, _tokens.get(cls) or uuid.uuid4().hex)]
+    seed = {key: vars(cls)[key] for key in _CREATION_KEYS if key in vars(cls)}
+    seed["__qualname__"] = cls.__qualname__
+    if type(cls) in (type, abc.ABCMeta):
+        seed.pop("__annotations__", None)  # Only some metaclasses need them this early.
+    values = None
+    if isinstance(cls, enum.EnumMeta):
+        named: dict[str, Any] = dict(cls.__members__)
+        values = [(key, member.name, member.value) for key, member in named.items()]
+    args = token, type(cls), cls.__name__, cls.__bases__, seed, values
+    state = _members(cls), [dict(vars(member)) for member in _enum_members(cls)]
+    return Reduction(_make_class, args, _fill_class, state, label=Label("class", cls.__name__))
+
+
+def _enum_members(cls: type) -> list[Any]:
+    return list(cls.__members__.values()) if isinstance(cls, enum.EnumMeta) else []
+
+
+def _make_class(
+    token: str, meta: Any, name: str, bases: tuple[type, ...], seed: dict[str, Any], values: Any
+) -> type:
+    if token in _classes:
+        return _classes[token]
+    # The notebook's own hooks ran when the class was defined, and their effects travel too.
+    hooks = {
+        parent: vars(parent)["__init_subclass__"]
+        for base in bases
+        for parent in base.__mro__
+        if parent in _tokens and "__init_subclass__" in vars(parent)
+    }
+    library_meta = next(parent for parent in meta.__mro__ if parent not in _tokens)
+    body = library_meta.__prepare__(name, bases)
+    for key, value in [*seed.items(), *((key, value) for key, _, value in values or ())]:
+        body[key] = value
+    for parent in hooks:
+        type.__delattr__(parent, "__init_subclass__")
+    try:
+        cls = library_meta.__new__(meta, name, bases, body)
+        library_meta.__init__(cls, name, bases, body)
+    finally:
+        for parent, hook in hooks.items():
+            type.__setattr__(parent, "__init_subclass__", hook)
+    return _register(cls, token)
+
+
+def _fill_class(cls: type, state: tuple[dict[str, Any], list[dict[str, Any]]]) -> None:
+    members, enum_states = state
+    for key in _members(cls).keys() - members.keys():
+        if not key.startswith("__"):  # Each version of Python adds some of its own.
+            type.__delattr__(cls, key)
+    for key, value in members.items():
+        type.__setattr__(cls, key, value)
+    for member, attributes in zip(_enum_members(cls), enum_states, strict=True):
+        vars(member).update(attributes)
+    generated.regenerate(cls)

@@ -1,0 +1,267 @@
+"""Reduces containers and instances so that an existing object can be brought up to date."""
+
+from __future__ import annotations
+
+import array
+import collections
+import struct
+import threading
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from pickle import PickleBuffer
+from typing import Any
+
+import cloudpickle
+
+from tfalloc_magic.transfer.records import (
+    CONTAINER,
+    FROZEN,
+    TOLERANT,
+    NotTransferable,
+    Reduction,
+    per_class,
+)
+from tfalloc_magic.transfer.reducers import handles, modules, rebuilt
+
+_BASES: tuple[Any, ...] = (OrderedDict, defaultdict, deque, dict, list, set, object)
+_IMMUTABLE = 1 << 8  # The flag of a type that is written in C.
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
+_LOCKS: dict[type, Any] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
+_WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+
+
+def fill_list(obj: list[Any], items: list[Any]) -> None:
+    list.__setitem__(obj, slice(None), items)
+
+
+def fill_dict(obj: dict[Any, Any], items: dict[Any, Any]) -> None:
+    dict.clear(obj)
+    dict.update(obj, items)
+
+
+def fill_set(obj: set[Any], items: Any) -> None:
+    set.clear(obj)
+    set.update(obj, items)
+
+
+FILLS: dict[type, Any] = {list: fill_list, dict: fill_dict, set: fill_set}
+
+
+@per_class
+def _layout(cls: type) -> tuple[Any, tuple[Any, ...]]:
+    """The built-in type that holds its items (None if it has other state in C), and its slots."""
+    slots = []
+    for parent in cls.__mro__:
+        if parent in _BASES:
+            continue
+        if parent.__flags__ & _IMMUTABLE or type(vars(parent).get("__new__")) is type(len):
+            return None, ()
+        if "__slots__" in vars(parent):
+            slots += [v for v in vars(parent).values() if type(v) is types.MemberDescriptorType]
+    base = next(base for base in _BASES if issubclass(cls, base))
+    added = len(slots) + (cls.__dictoffset__ > 0 >= base.__dictoffset__)
+    added += cls.__weakrefoffset__ > 0 >= base.__weakrefoffset__
+    if cls.__basicsize__ > base.__basicsize__ + added * struct.calcsize("P"):
+        return None, ()
+    return base, tuple(slots)
+
+
+def is_transparent(cls: type) -> bool:
+    """Whether attributes and items are all that its instances hold."""
+    return _layout(cls)[0] is not None
+
+
+@per_class
+def has_own_pickling(cls: type) -> bool:
+    return cls in cloudpickle.Pickler.dispatch_table or any(
+        hook in vars(parent)
+        for parent in cls.__mro__
+        if parent not in _BASES and parent is not collections.Counter
+        for hook in _PICKLE_HOOKS
+    )
+
+
+def make_shell(cls: type, *limit: int | None) -> Any:
+    base = _layout(cls)[0]
+    obj = base.__new__(cls)
+    if base is deque:
+        deque.__init__(obj, (), *limit)
+    return obj
+
+
+def state_of(obj: Any) -> tuple[Any, Any, dict[str, Any]]:
+    """Copies of the attributes, items and slots, taken without calling any override."""
+    base, slots = _layout(type(obj))
+    items: Any = None
+    if issubclass(base, dict):
+        pairs = OrderedDict.items(obj) if base is OrderedDict else dict.items(obj)
+        items = list(pairs), obj.default_factory if base is defaultdict else None
+    elif base is not object:
+        items = list(base.__iter__(obj))
+    filled = {}
+    for slot in slots:
+        try:
+            filled[slot.__name__] = slot.__get__(obj)
+        except AttributeError:
+            continue
+    attributes = attributes_of(obj)
+    return True if attributes is obj else (attributes and dict(attributes)) or None, items, filled
+
+
+def attributes_of(obj: Any) -> Any:
+    try:
+        return object.__getattribute__(obj, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+
+
+def fill_structure(obj: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+    attributes, items, filled = state
+    base, slots = _layout(type(obj))
+    if attributes is True:  # `self.__dict__ = self`
+        object.__setattr__(obj, "__dict__", obj)
+    elif (own := attributes_of(obj)) is not None:
+        fill_dict(own, attributes or {})
+    for slot in slots:
+        slot.__set__(obj, filled.get(slot.__name__))
+        if slot.__name__ not in filled:
+            slot.__delete__(obj)
+    if issubclass(base, dict):
+        base.clear(obj)
+        for key, value in items[0]:
+            base.__setitem__(obj, key, value)
+        if base is defaultdict:
+            obj.default_factory = items[1]
+    elif base is not object:
+        base.clear(obj)
+        (base.update if base is set else base.extend)(obj, items)
+
+
+def reduce_structure(obj: Any) -> Reduction:
+    cls = type(obj)
+    args = (cls, obj.maxlen) if issubclass(cls, deque) else (cls,)
+    return Reduction(make_shell, args, fill_structure, state_of(obj))
+
+
+def from_protocol(parts: tuple[Any, ...]) -> Reduction:
+    """Converts what `__reduce__` returns."""
+    make, args = parts[:2]
+    state, items, pairs, setter = (*parts[2:], None, None, None, None)[:4]
+    if state is None and items is None and pairs is None:
+        return Reduction(make, args)
+    items, pairs = (None if part is None else list(part) for part in (items, pairs))
+    return Reduction(make, args, _fill_by_protocol, (state, items, pairs, setter))
+
+
+def _fill_by_protocol(obj: Any, parts: tuple[Any, ...]) -> None:
+    state, items, pairs, setter = parts
+    if (items is not None or pairs is not None) and hasattr(type(obj), "clear") and len(obj):
+        obj.clear()
+    for item in items or ():
+        obj.append(item)
+    for key, value in pairs or ():
+        obj[key] = value
+    if state is None:
+        return
+    if setter is not None:
+        setter(obj, state)
+    elif hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+    else:
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        if attributes:
+            vars(obj).update(attributes)
+        for key, value in (slots or {}).items():
+            setattr(obj, key, value)
+
+
+def reduce_by_protocol(obj: Any) -> Reduction:
+    reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
+    parts = reducer(obj) if reducer else obj.__reduce_ex__(5)
+    if isinstance(parts, str):
+        module = getattr(obj, "__module__", None) or type(obj).__module__
+        if module == "__main__" or modules.find(module, parts) is not obj:
+            raise NotTransferable(f"it cannot be imported as {module}.{parts}")
+        return modules.by_name(module, parts)
+    # The object's own dict is not a value of its own.
+    if len(parts) > 2 and parts[2] is not None and parts[2] is attributes_of(obj):
+        parts = (*parts[:2], dict(parts[2]), *parts[3:])
+    return from_protocol(parts)
+
+
+def reduce(obj: Any) -> Reduction:
+    cls = type(obj)
+    if cls in FILLS:
+        return Reduction(cls, (), FILLS[cls], obj.copy(), CONTAINER)
+    if plan := handles.reduce(obj) or rebuilt.reduce(obj):
+        return plan
+    if cls in _WEAK:
+        items = list(obj) if cls is weakref.WeakSet else list(obj.items())
+        return Reduction(cls, (), _fill_weak, items)
+    if is_transparent(cls) and not has_own_pickling(cls):
+        return reduce_structure(obj)
+    plan = _reduce_builtin(obj) or reduce_by_protocol(obj)
+    if rebuilt.is_figure(cls):
+        return plan._replace(make=rebuilt.make_figure, args=(plan.make, *plan.args))
+    return plan
+
+
+def _reduce_builtin(obj: Any) -> Reduction | None:
+    cls = type(obj)
+    if cls in _LOCKS:
+        return Reduction(_make_lock, (_LOCKS[cls],), flags=FROZEN)
+    if cls in (bytearray, array.array):
+        args = (obj.typecode,) if cls is array.array else ()
+        return Reduction(cls, args, _fill_bytes, PickleBuffer(bytes(obj)))
+    if cls in (threading.local, types.SimpleNamespace):
+        return Reduction(cls, (), _fill_attributes, dict(vars(obj)))
+    if cls is weakref.ref:
+        return Reduction(_make_weak_reference, (obj(),), flags=FROZEN)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields") and "__reduce__" not in vars(cls):
+        return Reduction(_make_tuple, (cls, tuple(obj)), flags=TOLERANT)
+    if issubclass(cls, BaseException):
+        return _reduce_error(obj)
+    return None
+
+
+def _make_lock(kind: str) -> Any:
+    return getattr(threading, kind)()
+
+
+def _make_weak_reference(target: Any) -> Any:
+    return weakref.ref(set() if target is None else target)
+
+
+def _fill_weak(obj: Any, items: list[Any]) -> None:
+    obj.clear()
+    obj.update(items)
+
+
+def _make_tuple(cls: Any, items: tuple[Any, ...]) -> Any:
+    return tuple.__new__(cls, items)
+
+
+def _fill_bytes(obj: Any, data: memoryview) -> None:
+    obj[:] = data if isinstance(obj, bytearray) else array.array(obj.typecode, bytes(data))
+
+
+def _fill_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    fill_dict(vars(obj), attributes)
+
+
+def _reduce_error(error: BaseException) -> Reduction | None:
+    """Pickle would call `__init__` with `args`, which most subclasses do not accept."""
+    cls = type(error)
+    base: Any = next(parent for parent in cls.__mro__ if parent.__module__ == "builtins")
+    if cls.__reduce__ is not base.__reduce__:
+        return None
+    parts: Any = base.__reduce__(error)
+    state = dict(parts[2]) if len(parts) > 2 else {}
+    return Reduction(_make_error, (cls, base, parts[1]), BaseException.__setstate__, state)
+
+
+def _make_error(cls: type, base: Any, args: tuple[Any, ...]) -> Any:
+    error = base.__new__(cls, *args)
+    base.__init__(error, *args)
+    return error

@@ -1,0 +1,159 @@
+"""The ambient state of the `warnings` and `logging` modules."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+import warnings
+from types import ModuleType
+from typing import Any
+
+from tfalloc_magic.transfer.state.providers import StateProvider
+
+_Filter = tuple[str, Any, str, str, Any, int]
+
+
+class _Filters:
+    """Categories go by name, so that a library's own warning class does not import it."""
+
+    def __init__(self) -> None:
+        self._known_to_peer: set[_Filter] = set()
+
+    def read(self) -> dict[str, Any]:
+        return {"filters": [_describe(entry) for entry in warnings.filters]}
+
+    def write(self, _: str, filters: list[_Filter] | None) -> None:
+        if filters is None:
+            return
+        # Filters that only this process's libraries added stay; one that the peer dropped goes.
+        self._known_to_peer.update(filters)
+        own = [entry for entry in warnings.filters if _describe(entry) not in self._known_to_peer]
+        received = [entry for entry in map(_build, filters) if entry is not None]
+        warnings.resetwarnings()
+        warnings.filters.extend(received + own)  # type: ignore[attr-defined]
+
+
+def _describe(entry: tuple[Any, ...]) -> _Filter:
+    action, message, category, module, line = entry
+    message, module = (
+        (text.pattern, text.flags) if isinstance(text, re.Pattern) else text
+        for text in (message, module)
+    )
+    return action, message, category.__module__, category.__name__, module, line
+
+
+def _build(description: _Filter) -> tuple[Any, ...] | None:
+    action, message, home, name, module, line = description
+    category = getattr(sys.modules.get(home), name, None)
+    if not isinstance(category, type):
+        return None
+    message, module = (
+        re.compile(*text) if isinstance(text, tuple) else text for text in (message, module)
+    )
+    return action, message, category, module, line
+
+
+class _Probe(Warning):
+    pass
+
+
+def _registry_version() -> Any:
+    """A module's record of the warnings shown is void once the filters change. This tells when."""
+    registry: dict[Any, Any] = {}
+    filters: Any = warnings.filters
+    filters.insert(0, ("ignore", None, _Probe, None, 0))  # `simplefilter` would count as a change.
+    try:
+        warnings.warn_explicit("", _Probe, "", 0, registry=registry)
+    finally:
+        filters.remove(("ignore", None, _Probe, None, 0))
+    return registry.get("version")
+
+
+def _read_shown() -> dict[str, Any]:
+    """A library's warning is shown once for each place, and not once more in every worker."""
+    version, shown = _registry_version(), {}
+    for name, module in list(sys.modules.items()):
+        registry = type(module) is ModuleType and module.__dict__.get("__warningregistry__")
+        if registry and registry.get("version") == version and name != "__main__":
+            places = [key for key in registry if isinstance(key, tuple) and len(key) == 3]
+            shown[name] = [(text, c.__module__, c.__name__, line) for text, c, line in places]
+    return {name: places for name, places in shown.items() if places}
+
+
+def _write_shown(name: str, places: list[tuple[str, str, str, int]] | None) -> None:
+    if name in sys.modules:
+        registry: dict[Any, Any] = {"version": _registry_version()}
+        for text, home, category, line in places or ():
+            registry[text, getattr(sys.modules.get(home), category, Warning), line] = True
+        vars(sys.modules[name])["__warningregistry__"] = registry
+
+
+_KERNELS_OWN = ("IPKernelApp", "traitlets", "tornado", "asyncio", "ipykernel", "tfalloc_magic")
+
+
+def _loggers() -> list[logging.Logger]:
+    named = list(logging.root.manager.loggerDict.values())
+    return [logging.root] + [
+        logger
+        for logger in named
+        if isinstance(logger, logging.Logger) and not logger.name.startswith(_KERNELS_OWN)
+    ]
+
+
+def _read_logging() -> dict[str, Any]:
+    state: dict[str, Any] = {"disable": logging.root.manager.disable}
+    for logger in _loggers():
+        if logger.level or logger.disabled or not logger.propagate:
+            state[f"level {logger.name}"] = (logger.level, logger.disabled, logger.propagate)
+        # A library adds its own handlers when it is imported, and they must not be doubled.
+        package = logger.name.partition(".")[0]
+        if logger.handlers and (package == "__main__" or package not in sys.modules):
+            handlers = [text for text in map(_describe_handler, logger.handlers) if text]
+            if handlers:
+                state[f"handlers {logger.name}"] = handlers
+    return state
+
+
+def _describe_handler(handler: logging.Handler) -> tuple[Any, ...] | None:
+    """Covers what `logging.basicConfig` makes: a handler for a file, stdout or stderr."""
+    if type(handler) is logging.FileHandler:
+        target = handler.baseFilename
+    elif type(handler) is logging.StreamHandler and handler.stream in (sys.stdout, sys.stderr):
+        target = "stdout" if handler.stream is sys.stdout else "stderr"
+    else:
+        return None
+    formatter = handler.formatter if type(handler.formatter) is logging.Formatter else None
+    return target, handler.level, formatter
+
+
+def _write_logging(key: str, value: Any) -> None:
+    kind, _, name = key.partition(" ")
+    logger = logging.getLogger(name)
+    if kind == "disable":
+        logging.disable(value or logging.NOTSET)
+    elif kind == "level":
+        level, logger.disabled, logger.propagate = value or (logging.NOTSET, False, True)
+        logger.setLevel(level)
+    else:
+        for old in [handler for handler in logger.handlers if _describe_handler(handler)]:
+            logger.removeHandler(old)
+            old.close()
+        for target, level, formatter in value or ():
+            handler = (
+                logging.StreamHandler(getattr(sys, target))
+                if target in ("stdout", "stderr")
+                else logging.FileHandler(target, delay=True)
+            )
+            handler.setLevel(level)
+            handler.setFormatter(formatter)
+            logger.addHandler(handler)
+
+
+_filters = _Filters()
+
+PROVIDERS = [
+    StateProvider("warnings", "warnings", _filters.read, _filters.write),
+    StateProvider("shown warnings", "warnings", _read_shown, _write_shown),
+    StateProvider("logging", "logging", _read_logging, _write_logging),
+]

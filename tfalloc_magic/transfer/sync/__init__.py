@@ -1,0 +1,1 @@
+"""Keeps the objects that two processes share in step."""

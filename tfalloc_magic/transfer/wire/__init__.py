@@ -1,0 +1,1 @@
+"""Moves bytes between processes, with large buffers in shared memory."""

@@ -1,0 +1,136 @@
+"""Writes a message and its buffers into a parcel, and reads them out again.
+
+Each of the largest buffers gets a file of its own: one write, then a private mapping that is
+freed with its array. The rest share one file and are copied out of it, so that no survivor
+keeps its neighbours alive.
+"""
+
+from __future__ import annotations
+
+import heapq
+import os
+import pickle
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from tfalloc_magic.errors import TravelError
+from tfalloc_magic.transfer.wire import mappings
+from tfalloc_magic.transfer.wire.mappings import Mapping
+from tfalloc_magic.transfer.wire.payload import Payload, new_fd
+
+LARGE = 1 << 20
+MAX_OWN_FILES = 12
+MAX_HEADER = 32 << 10
+
+
+def _write(buffers: Sequence[memoryview]) -> int:
+    fd = new_fd()
+    try:
+        with open(fd, "wb", closefd=False) as file:
+            file.writelines(buffers)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _read(fd: int, offset: int, size: int) -> memoryview:
+    buffer, done = memoryview(bytearray(size)), 0
+    while done < size:
+        count = os.preadv(fd, [buffer[done:]], offset + done)
+        if not count:
+            raise EOFError("a file is cut short")
+        done += count
+    return buffer
+
+
+class SharedBuffers:
+    """The files of the latest large buffers, so that one used by many calls is written once."""
+
+    LIMIT = 6
+
+    def __init__(self) -> None:
+        self._files: dict[tuple[int, int], tuple[int, Mapping]] = {}
+        self._lock = threading.Lock()
+
+    def file_of(self, buffer: memoryview) -> int:
+        """A new descriptor of a file with the buffer's present content."""
+        key = mappings.address(buffer), buffer.nbytes
+        with self._lock:
+            if key in self._files and not mappings.matches(self._files[key][1], buffer):
+                os.close(self._files.pop(key)[0])
+            if key in self._files:
+                self._files[key] = self._files.pop(key)
+            else:
+                if len(self._files) >= self.LIMIT:
+                    os.close(self._files.pop(next(iter(self._files)))[0])
+                fd = _write([buffer])
+                self._files[key] = fd, mappings.map_file(fd, buffer.nbytes)
+            return os.dup(self._files[key][0])
+
+    def close(self) -> None:
+        with self._lock:
+            while self._files:
+                os.close(self._files.popitem()[1][0])
+
+
+def pack(
+    message: Any, buffers: Sequence[memoryview], shared: SharedBuffers | None = None
+) -> tuple[Payload, dict[int, int]]:
+    """Also returns, by their index, the descriptors of the buffers that have their own file."""
+    sizes = [buffer.nbytes for buffer in buffers]
+    large = (index for index, size in enumerate(sizes) if size >= LARGE)
+    own = heapq.nlargest(MAX_OWN_FILES, large, key=sizes.__getitem__)
+    text = pickle.dumps((message, sizes, own), 5)
+    rest = [memoryview(text), *(buffer for i, buffer in enumerate(buffers) if i not in own)]
+    parcel = Payload(len(text).to_bytes(8, "little"))
+    try:
+        for index in own:
+            buffer = buffers[index]
+            parcel.fds.append(shared.file_of(buffer) if shared else _write([buffer]))
+        if sum(buffer.nbytes for buffer in rest) <= MAX_HEADER:
+            parcel.header += b"".join(rest)
+        else:
+            parcel.fds.append(_write(rest))
+    except BaseException as error:
+        parcel.close()
+        if isinstance(error, OSError):
+            raise TravelError(
+                f"The values could not be written for the other process ({error}). Free some "
+                "memory or open files, or send less with in= and out=."
+            ) from error
+        raise
+    return parcel, dict(zip(own, parcel.fds, strict=False))
+
+
+def unpack(parcel: Payload) -> tuple[Any, list[memoryview]]:
+    """The message and its buffers, which are writable. Closes the parcel."""
+    inline, offset = memoryview(parcel.header)[8:], 0
+
+    def take(size: int) -> memoryview:
+        nonlocal offset
+        offset += size
+        if inline:
+            return memoryview(bytearray(inline[offset - size : offset]))
+        return _read(parcel.fds[-1], offset - size, size)
+
+    def own_file(fd: int, size: int) -> memoryview:
+        if os.fstat(fd).st_size != size:  # Reading a mapping past the end would be a SIGBUS.
+            raise EOFError("a file is cut short")
+        return memoryview(mappings.map_writable(fd, size))
+
+    try:
+        message, sizes, own = pickle.loads(take(int.from_bytes(parcel.header[:8], "little")))
+        fds = {index: parcel.fds[place] for place, index in enumerate(own)}
+        return message, [
+            own_file(fds[index], size) if index in fds else take(size)
+            for index, size in enumerate(sizes)
+        ]
+    except (OSError, EOFError, IndexError, MemoryError, pickle.UnpicklingError) as error:
+        raise TravelError(
+            f"The values from the other process could not be read ({error!r}). The variables "
+            "are as they were. Free some memory or open files, and run it again."
+        ) from error
+    finally:
+        parcel.close()

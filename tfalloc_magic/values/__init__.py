@@ -1,1 +1,0 @@
-"""Carrying values between a kernel and its workers."""

@@ -1,1 +1,0 @@
-"""Carrying TensorFlow objects. Nothing here is used where TensorFlow is not loaded."""

@@ -1,1 +1,0 @@
-"""A snapshot as text, HTML and JSON."""

@@ -1,1 +1,0 @@
-"""What runs in the template and in the workers that it forks."""

@@ -1,0 +1,1 @@
+"""Starts a worker, on this machine or on a Slurm node."""

@@ -1,0 +1,1 @@
+"""Runs in the helper processes: the supervisor, the fork server and the workers."""

@@ -1,0 +1,46 @@
+"""The small process between a kernel and what it launches.
+
+The kernel cannot clean up after its own SIGKILL, and a template that is importing TensorFlow
+cannot watch anything. The warden does nothing but wait for either of them to end.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+
+from tfalloc_magic.workers.process import descendants
+
+
+def watch(owner: int, child: int, grace: float = 0) -> int:
+    """Ends every descendant once `owner` or `child` has ended, or on SIGTERM.
+
+    With a `grace`, the child is first asked to stop. Returns the child's exit code, as a shell
+    reports it.
+    """
+    alarm = descendants.ChildAlarm()
+    poll = select.poll()
+    poll.register(alarm.fd, select.POLLIN)
+    with suppress(AttributeError, OSError):  # Without a pidfd, the timeout below notices.
+        poll.register(os.pidfd_open(owner), select.POLLIN)
+    while (code := _exit_code(child)) is None and os.getppid() == owner:
+        if alarm.fd in dict(poll.poll(500)) and alarm.says_stop():
+            break
+    if code is None and grace:
+        os.kill(child, signal.SIGTERM)
+        deadline = time.monotonic() + grace
+        while (code := _exit_code(child)) is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+    descendants.end_children()
+    return 128 + signal.SIGTERM if code is None else code
+
+
+def _exit_code(child: int) -> int | None:
+    pid, status = os.waitpid(child, os.WNOHANG)
+    if not pid:
+        return None
+    code = os.waitstatus_to_exitcode(status)
+    return code if code >= 0 else 128 - code
