@@ -36,3 +36,7 @@ def prepare_kernel() -> None:
         _record_datasets()
     else:
         after_import("tensorflow", "datasets", _record_datasets)
+
+
+def register() -> None:
+    """Tells the transfer layer of the frameworks. Calling it again does nothing."""

@@ -53,9 +53,10 @@ def pack_call(
     function: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
-    python: tuple[int, int] | None = None,
-    shared: SharedBuffers | None = None,
+    shared: Any = None,
+    after_python: SharedBuffers | None = None,  # SHIM: use pack_call without the Python version
 ) -> tuple[Payload, list[str]]:
+    shared = shared if isinstance(shared, SharedBuffers) else after_python
     namespace = _home(function)
     survey = ChangeScanner(SharedObjects(namespace, in_worker=False))
     parts = {"the function": survey.visit(function)}

@@ -138,7 +138,16 @@ class KernelLink:
         self._given = {name: current[name] for name in self._given | fresh if name in current}
         return parcel, notices
 
-    def result_left_behind(self) -> Placeholder:
+    def send_inputs(self, source: str, extra: Iterable[str] = ()) -> tuple[Payload, list[str]]:
+        return self.send(source, extra)
+
+    def send_namespace(self, source: str, extra: Iterable[str] = ()) -> tuple[Payload, list[str]]:
+        return self.send(source, extra, everything=True)
+
+    def send_unchanged(self, source: str, extra: Iterable[str] = ()) -> tuple[Payload, list[str]]:
+        return self.send(source, extra, idle=True)
+
+    def result_placeholder(self) -> Placeholder:
         """What the kernel's `_` and `Out` hold for a result that stays in the worker."""
         why = "under isolate=all, a cell's result lasts only as long as its worker"
         self._results.append(make_placeholder("result", why, {}))
@@ -200,10 +209,10 @@ class KernelLink:
             self._ledger.forget(message["forget"])
             self._note(set(values) | deleted, newer)
         else:
-            self.let_go()
+            self.close()
         return [*message["notices"], *delivery.notices]
 
-    def let_go(self) -> None:
+    def close(self) -> None:
         """The worker is gone. A traceback may keep this link, but must not keep the values."""
         self._ledger.clear()
         self._seen, self._given, self._history = None, {}, {}
@@ -217,7 +226,7 @@ class KernelLink:
         self._given = {name: self._seen[name] for name in given}
         self._stubs -= returned
 
-    def unreturned(self, sources: Iterable[str]) -> tuple[list[str], list[str]]:
+    def losses(self, sources: Iterable[str]) -> tuple[list[str], list[str]]:
         """The variables that died with a worker that ran these, and those that went back."""
         bound: set[str] = set()
         changed: set[str] = set()
@@ -230,6 +239,9 @@ class KernelLink:
         stranded = {name for name in self._stranded if type(current.get(name)) is Placeholder}
         lost = bound - set(current) | stranded
         return sorted(lost), sorted((bound | changed) - lost)
+
+    # SHIM: use close, losses and result_placeholder
+    let_go, unreturned, result_left_behind = close, losses, result_placeholder
 
 
 def _through_functions(names: set[str], variables: dict[str, Any]) -> set[str]:
@@ -289,11 +301,19 @@ class WorkerLink:
         if _is_variable(name, value):
             self._agreed[name] = value
 
-    def remember(self, value: Any) -> None:
+    def remember_result(self, value: Any) -> None:
         """Except for what `plt.plot` returns, which would bring its whole figure for nothing."""
         items = value[:3] if type(value) in (list, tuple) else [value]
         packages = {modules.package_of(type(item).__module__) for item in items}
         self._last = None if packages & {"matplotlib", "mpl_toolkits", "seaborn"} else value
+
+    remember = remember_result  # SHIM: use remember_result
+
+    def send_changes(self, only: Collection[str] | None = None) -> Payload:
+        return self.send(only, final=False)
+
+    def send_final(self, only: Collection[str] | None = None) -> Payload:
+        return self.send(only, final=True)
 
     def send(self, only: Collection[str] | None = None, final: bool = True) -> Payload:
         current = _variables(self.namespace)
