@@ -22,7 +22,7 @@ from tfalloc_magic.shares import environment, limits
 from tfalloc_magic.shares.guard import guard, has_started, install
 from tfalloc_magic.shares.import_hook import await_tensorflow
 from tfalloc_magic.shares.options import allocator_warning
-from tfalloc_magic.shares.plan import check
+from tfalloc_magic.shares.plan import Plan, check
 from tfalloc_magic.shares.quiet import set_loggers
 
 if TYPE_CHECKING:
@@ -289,3 +289,23 @@ def adopt_defaults() -> None:
         return
     if late:
         say(f"{_fixed(late)} TFALLOC_DEFAULTS applies to isolated cells only.")
+
+
+class ProcessShare:
+    """This process's share of the GPUs, and the other settings that act on it."""
+
+    in_force = staticmethod(in_force)
+    configure = staticmethod(configure)
+    reset = staticmethod(reset)
+    describe = staticmethod(describe)
+    apply_defaults = staticmethod(adopt_defaults)
+    is_news = staticmethod(is_news)
+
+    def apply_plan(self, plan: Plan, settings: Settings) -> None:
+        """Holds a fresh worker to the plan that its kernel has reserved."""
+        from tfalloc_magic.shares.enforce import enforce
+
+        enforce(plan, settings)
+
+
+this_process = ProcessShare()
