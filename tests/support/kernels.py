@@ -16,16 +16,28 @@ from jupyter_client.kernelspec import KernelSpec
 ROOT = Path(__file__).parents[2]
 ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 
+_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
+WITHOUT_TENSORFLOW = {"PYTHONPATH": f"{ROOT}/tests/support/without_tensorflow{os.pathsep}{_PATH}"}
+"""Variables under which `import tensorflow` fails at once, in a process and in its workers.
+
+Every `%load_ext` starts a template, which spends several seconds on that import. Add these to
+the `env` of a kernel, server or script unless TensorFlow could affect what the test checks.
+"""
+
 
 def environment(extra=None):
-    """This process's environment with `extra`, able to import the checkout. None unsets."""
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    merged = {**os.environ, "PYTHONPATH": path, **(extra or {})}
+    """Returns this process's environment with `extra`, able to import the checkout.
+
+    A value of None unsets its variable.
+    """
+    merged = {**os.environ, "PYTHONPATH": _PATH, **(extra or {})}
     return {key: str(value) for key, value in merged.items() if value is not None}
 
 
 def wait_until(condition, timeout=60):
-    """Returns the condition's first true value."""
+    """Polls the condition, and returns its first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -42,6 +54,7 @@ class Result:
     reply: dict | None = None
 
     def of(self, *kinds):
+        """Returns the contents of the messages of these types."""
         return [m["content"] for m in self.messages if m["msg_type"] in kinds]
 
     def stream(self, name):
@@ -82,6 +95,8 @@ class Result:
 
 
 class Kernel:
+    """A new kernel in `cwd`, with the extension loaded unless `load` is false."""
+
     def __init__(self, cwd, env=None, python=sys.executable, load=True):
         # Socket paths are limited to 107 bytes, so they cannot live under pytest's folders.
         self._sockets = tempfile.TemporaryDirectory(dir="/tmp")
@@ -107,6 +122,7 @@ class Kernel:
         return Result(self.client.execute(textwrap.dedent(code).lstrip("\n"), **options))
 
     def read_until(self, result, condition, timeout=120):
+        """Adds the cell's messages to `result` until `condition(result)` holds."""
         deadline = time.monotonic() + timeout
         while not condition(result):
             message = self.client.get_iopub_msg(timeout=max(0.001, deadline - time.monotonic()))
@@ -115,12 +131,15 @@ class Kernel:
         return result
 
     def reply_to(self, msg_id, timeout=120):
+        """Waits for the reply to a request, and returns its content."""
         while True:
             reply = self.client.get_shell_msg(timeout=timeout)
             if reply["parent_header"]["msg_id"] == msg_id:
                 return reply["content"]
 
     def finish(self, result, timeout=120):
+        """Reads the rest of a started cell's messages, and its reply."""
+
         def idle(result):
             last = result.messages[-1]["content"] if result.messages else {}
             return last.get("execution_state") == "idle"
@@ -130,14 +149,17 @@ class Kernel:
         return result
 
     def run(self, code, timeout=120):
+        """Runs a cell to its end, whatever its outcome."""
         return self.finish(self.start(code, stop_on_error=False), timeout)
 
     def ok(self, code, timeout=120):
+        """Runs a cell, and expects it to succeed."""
         result = self.run(code, timeout)
         assert result.reply["status"] == "ok", result.text
         return result
 
     def fails(self, code, timeout=120):
+        """Runs a cell, and expects it to fail."""
         result = self.run(code, timeout)
         assert result.reply["status"] == "error", result.text
         return result
@@ -147,7 +169,7 @@ class Kernel:
         return self.ok(isolated(code, settings), timeout)
 
     def eval(self, expression):
-        """The value of an expression whose repr is a literal."""
+        """Returns the value of an expression whose repr is a literal."""
         return literal_eval(self.ok(f"print(repr({expression}))").stdout)
 
     def interrupt(self):
@@ -161,5 +183,5 @@ class Kernel:
 
 
 def isolated(code, settings=""):
-    """The source of an isolated cell."""
+    """Returns the source of an isolated cell."""
     return f"%%tf_isolated {settings}\n" + textwrap.dedent(code).lstrip("\n")

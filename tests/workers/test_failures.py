@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.kernels import isolated, wait_until
+from tests.support.kernels import WITHOUT_TENSORFLOW, isolated, wait_until
 from tests.support.processes import alive, helpers
 
 STUBBORN = """
@@ -176,7 +176,7 @@ def test_a_killed_template_takes_its_worker_and_returns(kernel):
 
 
 def test_nothing_outlives_a_killed_kernel(new_kernel):
-    kernel = new_kernel()
+    kernel = new_kernel(env=WITHOUT_TENSORFLOW)
     cell = kernel.start(
         isolated("""
         import subprocess, time
@@ -192,7 +192,7 @@ def test_nothing_outlives_a_killed_kernel(new_kernel):
 
 
 def test_an_idle_template_exits_and_returns_on_demand(new_kernel):
-    kernel = new_kernel(env={"_TFALLOC_TEMPLATE_IDLE": "1"})
+    kernel = new_kernel(env={**WITHOUT_TENSORFLOW, "_TFALLOC_TEMPLATE_IDLE": "1"})
     assert kernel.isolated("import time; time.sleep(1.5); 1").value == "1"
     wait_until(lambda: not any(helpers(kernel.pid)))
     assert kernel.isolated("2").value == "2"

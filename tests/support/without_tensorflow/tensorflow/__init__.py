@@ -1,0 +1,3 @@
+"""Hides the real TensorFlow from a process that has this folder on its path."""
+
+raise ModuleNotFoundError("This test runs WITHOUT_TENSORFLOW.", name="tensorflow")
