@@ -1,11 +1,9 @@
-"""TensorFlow objects that are built on first use.
+"""Builds a transferred TensorFlow object when it is first used.
 
 Building one starts the context, and may call a notebook's functions, which need their globals.
-Neither can happen while values are being loaded. Until then the object is an empty instance of a
-subclass, and the first attribute that it lacks turns it into the real thing, in place.
+Neither can happen while values are being loaded. Until then the object is *pending*: an empty
+instance of a subclass, which the first attribute that it lacks turns into the real thing, in place.
 """
-
-from __future__ import annotations
 
 import functools
 import sys
@@ -13,105 +11,146 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tfalloc_magic.transfer.records import finish_later
+from tfalloc_magic.errors import TravelError
+from tfalloc_magic.private_names import MissingName
+from tfalloc_magic.transfer.records import Label, Reduction, finish_later
 
-_PLAN = "_tfalloc_deferred"
-Step = Callable[..., None]
+Builder = Callable[..., None]
+"""Initialises the empty instance that is its first argument."""
 
-_CATCH_UPS: dict[Step, Step] = {}
+_PENDING = "_tfalloc_pending"
+_REAL_CLASS = "_tfalloc_class"
+_updaters: dict[Builder, Builder] = {}
 _lock = threading.RLock()
 
 
-def shell(kind: type) -> Any:
-    """An empty instance of `kind`, to be given to `defer`."""
-    return object.__new__(_deferred_kind(kind))
-
-
-def defer(value: Any, build: Callable[..., None], arguments: tuple[Any, ...]) -> Any:
-    """Arranges for `build(value, *arguments)` to run, eagerly, when the shell is first used."""
-    vars(value)[_PLAN] = (build, arguments)
+def create(cls: type, build: Builder, arguments: tuple[Any, ...]) -> Any:
+    """Returns a pending instance of `cls`, which `build(instance, *arguments)` will initialise."""
+    value = _empty(cls)
+    set_builder(value, build, arguments)
     return value
 
 
-def waiting_arguments(value: Any) -> tuple[Any, ...] | None:
-    """What `defer` was given, if the value has not been built yet."""
-    plan = vars(value).get(_PLAN)
-    return plan[1] if plan else None
+def set_builder(value: Any, build: Builder, arguments: tuple[Any, ...]) -> None:
+    """Sets or replaces the call that will initialise a pending value."""
+    vars(value)[_PENDING] = build, arguments
 
 
-def reduction(
-    value: Any, build: Callable[..., None], arguments: tuple[Any, ...], attributes: dict[str, Any]
-) -> tuple[Any, ...]:
-    """What `__reduce__` returns for a value to be deferred. The shell comes first, for cycles."""
-    return shell, (real_kind(value),), (build, arguments, attributes), None, None, _fill
+def pending_arguments(value: Any) -> tuple[Any, ...] | None:
+    """Returns the arguments of a pending value's builder, or None for any other value."""
+    pending = vars(value).get(_PENDING)
+    return pending[1] if pending else None
 
 
-def _fill(value: Any, state: tuple[Any, ...]) -> None:
-    build, arguments, attributes = state
-    vars(value).update(attributes)
-    if real_kind(value) is not type(value):
-        defer(value, build, arguments)
-    elif catch_up := _CATCH_UPS.get(build):
-        finish_later(lambda: catch_up(value, *arguments))
-
-
-def catches_up(build: Callable[..., None]) -> Callable[[Step], Step]:
-    """Names what to do in place of `build` when a value returns to a process where it lives."""
-    return lambda catch_up: _CATCH_UPS.setdefault(build, catch_up)
-
-
-def reduction_as_loaded(value: Any, attributes: dict[str, Any]) -> tuple[Any, ...] | None:
-    """The reduction of a value that has not been built since it was loaded."""
-    plan = vars(value).get(_PLAN)
-    return plan and reduction(value, plan[0], plan[1], attributes)
+def real_class(value: Any) -> Any:
+    """Returns the class that a value has, or will have once it is built."""
+    return vars(type(value)).get(_REAL_CLASS, type(value))
 
 
 def public_attributes(value: Any) -> dict[str, Any]:
-    """Those that a notebook or Keras added, such as a Dataset's `class_names`."""
+    """Returns the attributes that a notebook or Keras added, such as a Dataset's `class_names`."""
     return {name: item for name, item in vars(value).items() if not name.startswith("_")}
 
 
-def real_kind(value: Any) -> Any:
-    return vars(type(value)).get("_tfalloc_kind", type(value))
+def reduce(
+    value: Any, build: Builder, arguments: tuple[Any, ...], attributes: dict[str, Any]
+) -> Reduction:
+    """Returns a reduction that loads as a pending value with these attributes.
+
+    The arguments belong to its state, so they may refer back to the value.
+    """
+    cls = real_class(value)
+    state = build, arguments, attributes
+    return Reduction(_empty, (cls,), _fill, state, label=Label(cls.__name__))
+
+
+def reduce_pending(value: Any, attributes: dict[str, Any]) -> Reduction | None:
+    """Returns the reduction with which a pending value arrived, or None for any other value."""
+    pending = vars(value).get(_PENDING)
+    return reduce(value, pending[0], pending[1], attributes) if pending else None
+
+
+def updater_for(build: Builder) -> Callable[[Builder], Builder]:
+    """Registers what runs in place of `build` when a value returns to where it is already built."""
+    return lambda update: _updaters.setdefault(build, update)
 
 
 def build_now(value: Any) -> None:
+    """Builds a pending value. If that fails it stays pending, and its next use tries again."""
     with _lock:
-        plan = vars(value).pop(_PLAN, None)
-        if plan is None:
+        attributes, pending_class = dict(vars(value)), type(value)
+        if _PENDING not in attributes:
             return
-        before, waiting_kind = dict(vars(value)), type(value)
-        object.__setattr__(value, "__class__", real_kind(value))
+        build, arguments = vars(value).pop(_PENDING)
+        object.__setattr__(value, "__class__", real_class(value))
         tf = sys.modules["tensorflow"]
         try:
+            # The first use may be inside a trace or a device scope, where the value was not made.
             with tf.init_scope(), tf.device(None):
-                plan[0](value, *plan[1])
-        except BaseException:  # Also an interrupt: the next use starts again.
+                build(value, *arguments)
+        except BaseException as error:  # An interrupt too.
             vars(value).clear()
-            vars(value).update(before, **{_PLAN: plan})
-            object.__setattr__(value, "__class__", waiting_kind)
+            vars(value).update(attributes)
+            object.__setattr__(value, "__class__", pending_class)
+            if isinstance(error, MissingName):
+                raise TravelError(f"{error}: make this value again here, or use `keep`") from None
             raise
-        vars(value).update(before)
+        del attributes[_PENDING]
+        vars(value).update(attributes)
+
+
+def _empty(cls: type) -> Any:
+    return object.__new__(_pending_class(cls))
+
+
+def _fill(value: Any, state: tuple[Any, ...]) -> None:
+    """Gives a new or pending value its builder, or brings a built one up to date."""
+    build, arguments, attributes = state
+    vars(value).update(attributes)
+    if real_class(value) is not type(value):
+        set_builder(value, build, arguments)
+    elif update := _updaters.get(build):
+        finish_later(lambda: update(value, *arguments))
 
 
 def _build_and_get(value: Any, name: str) -> Any:
+    """Serves as `__getattr__` of a pending value."""
     # Making a class asks each of its members for `__isabstractmethod__` and the like.
     if name.startswith("__") and name not in ("__wrapped__", "__signature__"):
         raise AttributeError(name)
     build_now(value)
-    if "_tfalloc_kind" in vars(type(value)):
-        raise AttributeError(name)  # It is still being loaded.
+    if real_class(value) is not type(value):
+        raise AttributeError(name)  # It is still being loaded, and has no builder yet.
     return getattr(value, name)
 
 
 @functools.cache
-def _deferred_kind(kind: Any) -> Any:
+def _pending_class(cls: Any) -> Any:
+    """Returns a subclass with the names and the layout of `cls`, so that `__class__` can be set."""
     members = {
         "__getattr__": _build_and_get,
-        "__module__": kind.__module__,
-        "__qualname__": kind.__qualname__,
-        "__doc__": kind.__doc__,
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__doc__": cls.__doc__,
         "__slots__": (),
-        "_tfalloc_kind": kind,
+        _REAL_CLASS: cls,
     }
-    return type(kind)(kind.__name__, (kind,), members)
+    return type(cls)(cls.__name__, (cls,), members)
+
+
+shell = _empty  # SHIM: use create
+waiting_arguments = pending_arguments  # SHIM: use pending_arguments
+real_kind = real_class  # SHIM: use real_class
+
+
+def defer(value: Any, build: Builder, arguments: tuple[Any, ...]) -> Any:
+    set_builder(value, build, arguments)  # SHIM: use create or set_builder
+    return value
+
+
+def reduction(*args: Any) -> tuple[Any, ...]:
+    return as_tuple(reduce(*args))  # SHIM: use reduce
+
+
+def as_tuple(plan: Reduction) -> tuple[Any, ...]:
+    return plan.make, plan.args, plan.state, None, None, plan.fill  # SHIM: use the Reduction

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tfalloc_magic.frameworks.patches import Feature, install
 from tfalloc_magic.frameworks.tensorflow.functions.graphs import internal
 from tfalloc_magic.frameworks.tensorflow.reducers import summaries
 from tfalloc_magic.frameworks.tensorflow.state import op_seeds
@@ -36,10 +37,9 @@ class Call:
     prepared: bool = False  # The traced functions among the arguments have their stand-ins.
 
 
-def record() -> None:
+def record() -> None:  # SHIM: use features.install
     """Starts recording, once TensorFlow is imported. Does not list devices."""
-    for hook in (_record_calls, _record_generators, _keep_seed_generators, _count_steps):
-        _install(hook)
+    install(*FEATURES)
     _install(op_seeds.watch)
     _install(summaries.watch)
 
@@ -206,3 +206,9 @@ def _count_steps() -> None:
         return element
 
     kind._next_internal = _next_internal
+
+
+FEATURES = tuple(
+    Feature("Datasets may not be transferred exactly", (), functools.partial(_install, hook))
+    for hook in (_record_calls, _record_generators, _keep_seed_generators, _count_steps)
+)

@@ -27,7 +27,8 @@ from tfalloc_magic.frameworks.tensorflow.datasets.recording import (
 )
 from tfalloc_magic.frameworks.tensorflow.functions.graphs import internal
 from tfalloc_magic.notices import notify
-from tfalloc_magic.transfer.records import NotTransferable
+from tfalloc_magic.transfer.records import Label, NotTransferable, Reduction
+from tfalloc_magic.transfer.reducers.instances import from_protocol
 
 __all__ = ["describe", "record", "reduce"]
 
@@ -82,7 +83,7 @@ def _options(data: bytes) -> Any:
 
 def _reduce_dataset(dataset: Any) -> Any:
     attributes = lazy.public_attributes(dataset)
-    if loaded := lazy.reduction_as_loaded(dataset, attributes):
+    if loaded := _loaded(dataset, attributes):
         return loaded
     if sys.modules["tensorflow"].is_symbolic_tensor(dataset._variant_tensor):
         raise NotTransferable("it belongs to a graph: make it again in the cell that uses it")
@@ -193,7 +194,7 @@ def _build(dataset: Any, recipe: _Recipe, epoch: state.Epoch | None) -> None:
     _set_state(dataset, recipe, epoch)
 
 
-@lazy.catches_up(_build)
+@lazy.updater_for(_build)
 def _set_state(dataset: Any, recipe: _Recipe, epoch: state.Epoch | None) -> None:
     vars(dataset)[_RECIPE] = dataclasses.replace(recipe, notice=None)
     try:
@@ -245,7 +246,7 @@ def _numpy_iterator(iterator: Any, dataset: Any) -> Any:
 
 
 def _reduce_iterator(iterator: Any) -> Any:
-    if loaded := lazy.reduction_as_loaded(iterator, {}):
+    if loaded := _loaded(iterator, {}):
         return loaded
     dataset, position = vars(iterator).get("_dataset"), vars(iterator).get(POSITION, 0)
     advice = "make it again in the cell that uses it, or use `keep`"
@@ -293,7 +294,7 @@ def _build_iterator(
         )
 
 
-@lazy.catches_up(_build_iterator)
+@lazy.updater_for(_build_iterator)
 def _move_iterator(
     iterator: Any, dataset: Any, checkpoint: state.Checkpoint | None, position: int | None
 ) -> None:
@@ -308,3 +309,16 @@ def _move_iterator(
 
 def _op_error() -> Any:
     return sys.modules["tensorflow"].errors.OpError
+
+
+def _loaded(value: Any, attributes: dict[str, Any]) -> Any:
+    plan = lazy.reduce_pending(value, attributes)
+    return plan and lazy.as_tuple(plan)
+
+
+def reduce_dataset_object(value: Any) -> Reduction | None:
+    """Returns the labelled reduction of a value that this package handles, and otherwise None."""
+    if (parts := reduce(value)) is NotImplemented:
+        return None
+    kind, _, detail = (describe(value) or lazy.real_class(value).__name__).partition(" ")
+    return from_protocol(parts)._replace(label=Label(kind, detail))

@@ -20,7 +20,8 @@ from tfalloc_magic.frameworks.tensorflow.functions import traces
 from tfalloc_magic.frameworks.tensorflow.functions.graphs import constants_digest, internal, quietly
 from tfalloc_magic.frameworks.tensorflow.functions.traces import Traced
 from tfalloc_magic.notices import notify
-from tfalloc_magic.transfer.records import NotTransferable
+from tfalloc_magic.transfer.records import Label, NotTransferable, Reduction
+from tfalloc_magic.transfer.reducers.instances import from_protocol
 
 _HOME = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
 _NAMES = ("__name__", "__qualname__", "__module__", "__doc__")
@@ -54,7 +55,7 @@ def _reduce_function(function: Any) -> Any:
         return _imported, (module, name)
     if (waiting := lazy.waiting_arguments(function)) and isinstance(waiting[0], _Binding):
         return waiting[0].reduction()
-    if loaded := lazy.reduction_as_loaded(function, attributes):
+    if loaded := _loaded(function, attributes):
         return loaded
     if type(function).__name__ == "RestoredFunction":
         raise NotTransferable(_LOADED)
@@ -196,7 +197,7 @@ def adopt_method_traces(instance: Any, found: list[tuple[type, str, list[Traced]
 
 
 def _reduce_concrete(concrete: Any) -> Any:
-    if loaded := lazy.reduction_as_loaded(concrete, {}):
+    if loaded := _loaded(concrete, {}):
         return loaded
     if type(concrete).__name__ != "ConcreteFunction":
         raise NotTransferable(f"{_LOADED}, or use `keep`")
@@ -222,3 +223,16 @@ def _build_concrete(
     made = function.get_concrete_function(*traced.args, **traced.kwargs)
     traced.mark(made)
     vars(concrete).update(vars(made))
+
+
+def _loaded(value: Any, attributes: dict[str, Any]) -> Any:
+    plan = lazy.reduce_pending(value, attributes)
+    return plan and lazy.as_tuple(plan)
+
+
+def reduce_function_object(value: Any) -> Reduction | None:
+    """Returns the labelled reduction of a value that this package handles, and otherwise None."""
+    if (parts := reduce(value)) is NotImplemented:
+        return None
+    kind, _, detail = (describe(value) or lazy.real_class(value).__name__).partition(" ")
+    return from_protocol(parts)._replace(label=Label(kind, detail))
