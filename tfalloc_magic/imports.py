@@ -1,7 +1,5 @@
 """Acts when somebody else imports a module, without importing it."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 import threading
@@ -16,19 +14,24 @@ _wrappers: dict[str, dict[str, _Wrapper]] = {}
 
 
 def is_imported(name: str) -> bool:
-    """Whether the module has run to its end."""
+    """Returns whether the module has run to its end, and is not merely being imported."""
     module = sys.modules.get(name)
     return module is not None and not getattr(module.__spec__, "_initializing", False)
 
 
 def around_import(module: str, key: str, wrapper: _Wrapper) -> None:
-    """Wraps each import until one succeeds. It replaces an earlier wrapper with the same key."""
+    """Runs each import of `module` inside the context `wrapper()`, until one succeeds.
+
+    This replaces an earlier wrapper with the same `key`.
+    """
     _wrappers.setdefault(module, {})[key] = wrapper
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 
 
 def after_import(module: str, key: str, action: Callable[[], None]) -> None:
+    """Calls `action` as soon as `module` has been imported. `key` is as in `around_import`."""
+
     @contextmanager
     def then_act() -> Iterator[None]:
         yield
@@ -38,14 +41,20 @@ def after_import(module: str, key: str, action: Callable[[], None]) -> None:
 
 
 class _Finder:
-    """NotTransferable in place, since ``importlib.util.find_spec`` asks without importing."""
+    """The entry in `sys.meta_path` that intercepts the imports which have wrappers.
+
+    It stays there after it has found a module, since `importlib.util.find_spec` asks for one
+    without importing it.
+    """
 
     def __init__(self) -> None:
+        # The search below comes back to this finder, which must then stand aside.
         self._searching: set[tuple[int, str]] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        """Returns the spec that the other finders give, with its loader wrapped."""
         search = (threading.get_ident(), name)
         if name not in _wrappers or search in self._searching:
             return None
@@ -54,7 +63,7 @@ class _Finder:
             spec = importlib.util.find_spec(name)
         finally:
             self._searching.discard(search)
-        if spec and spec.loader and spec.origin:
+        if spec and spec.loader and spec.origin:  # A namespace package has no origin and no code.
             spec.loader = _Loader(spec.name, spec.loader)  # type: ignore[assignment]
         return spec
 
@@ -70,9 +79,11 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        """Gives the module its own loader back, and runs it inside the wrappers."""
         if module.__spec__ and isinstance(module.__spec__.loader, _Loader):
             module.__spec__.loader = module.__loader__ = self._loader
         with ExitStack() as stack:
+            # The last one goes outermost, so actions run in the order in which they were added.
             for wrapper in list(_wrappers.get(self._name, {}).values())[::-1]:
                 stack.enter_context(wrapper())
             self._loader.exec_module(module)

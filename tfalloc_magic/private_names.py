@@ -6,14 +6,16 @@ only the feature that needed it.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from importlib import import_module
+from inspect import unwrap
+from types import FunctionType
 from typing import Any
 
-from tfalloc_magic.notices import notify
+from tfalloc_magic.notices import say_once
 
 
 class MissingName(Exception):
@@ -47,6 +49,7 @@ class Member:
         setattr(*self.owner(), value)
 
     def _follow(self, path: str) -> Any:
+        """Returns what lies at `path` in the module, which it imports if need be."""
         try:
             module = sys.modules.get(self.module) or import_module(self.module)
             return reduce(getattr, filter(None, path.split(".")), module)
@@ -75,16 +78,34 @@ class Attribute:
         self(instance)
         setattr(instance, self.name, value)
 
+    def check_used_by(self, *owners: Any) -> None:
+        """Raises `MissingName` unless the code of one of these classes or modules has the name.
 
-_reported: set[str] = set()
+        This is for an attribute that exists only at times, whose absence alone would tell nothing.
+        """
+        if not any(self.name in _names_used_by(owner) for owner in owners):
+            raise MissingName(self)
+
+
+@cache
+def _names_used_by(owner: Any) -> set[object]:
+    """Returns the names and constants in the functions, and the strings, of a class or module."""
+    names: set[object] = set()
+    for member in vars(owner).values():
+        if type(member) is str:
+            names.add(member)
+        elif type(member) is FunctionType and (code := getattr(unwrap(member), "__code__", None)):
+            names.update(code.co_names, code.co_consts)
+    return names
 
 
 @contextmanager
-def optional(loss: str) -> Iterator[None]:
-    """Abandons the block at a missing name, and tells the user once. `loss` follows "so"."""
+def optional(loss: str, tell: Callable[[str], None] = say_once) -> Iterator[None]:
+    """Abandons the block at a missing name, and tells the user once. `loss` follows "so".
+
+    A reducer passes `notices.notify` as `tell`, so that each value concerned gets the notice.
+    """
     try:
         yield
     except MissingName as error:
-        if loss not in _reported:
-            _reported.add(loss)
-            notify(f"{error}, so {loss}.")
+        tell(f"{error}, so {loss}.")

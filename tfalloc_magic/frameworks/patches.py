@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tfalloc_magic.notices import say_once
 from tfalloc_magic.private_names import Member, MissingName, optional
 
 
@@ -48,6 +49,8 @@ class Feature:
 
 @dataclass(frozen=True)
 class _Change:
+    """One patch as it was applied, with what is needed to undo it."""
+
     owner: Any
     name: str
     original: Any
@@ -56,23 +59,37 @@ class _Change:
 
 
 _installed: dict[Feature, list[_Change]] = {}
+_failed: dict[Feature, str] = {}
+"""The notice of each feature that did not fit. The library will not change, so it is final."""
 
 
 def install(*features: Feature) -> None:
     """Installs those that are not in place. One that does not fit gets a notice instead."""
     for feature in features:
-        if feature not in _installed:
-            with optional(feature.loss):
+        if feature not in _installed and feature not in _failed:
+            with optional(feature.loss, functools.partial(_failed.__setitem__, feature)):
                 feature.check()
                 changes = [_prepare(patch) for patch in feature.patches]
                 for change in changes:
                     setattr(change.owner, change.name, change.replacement)
                 _installed[feature] = changes
+    report_failures()
+
+
+def report_failures() -> None:
+    """Gives the notice of each feature that did not fit, once in each process."""
+    for notice in _failed.values():
+        say_once(notice)
 
 
 def _prepare(patch: Patch) -> _Change:
+    """Checks the patch's target and makes its replacement, but changes nothing yet."""
     original = patch.target()
-    if patch.parameters and not {*patch.parameters} <= {*inspect.signature(original).parameters}:
+    try:
+        known = inspect.signature(original).parameters if patch.parameters else ()
+    except (TypeError, ValueError):  # It is no Python function any more.
+        known = ()
+    if any(name not in known for name in patch.parameters):
         raise MissingName(patch.target)
     owner, name = patch.target.owner()
     return _Change(owner, name, vars(owner).get(name), patch.replace(original))

@@ -71,7 +71,7 @@ def test_extension_types_tensor_arrays_and_references(tf_nb):
         class Pair(tf.experimental.ExtensionType):
             a: tf.Tensor
             name: str = 'x'
-        pair, steps = Pair(1), tf.HostTensor(tf.int32, 2).write(0, 2)
+        pair, steps = Pair(1), tf.TensorArray(tf.int32, 2).write(0, 2)
         v = tf.Variable(1.); by_variable = {v.ref(): 3}
     """)
     source = "print(int(pair.a), int(steps.read(0)), by_variable[v.ref()], int(Pair(4).a))"

@@ -1,29 +1,44 @@
-"""The notebook's classes and functions that Keras knows by a registered name.
+"""Transfers the notebook's classes and functions that Keras knows by a registered name.
 
-No variable need hold them, so they travel beside the variables.
+They are values, with an identity to keep, so they are not process state. No variable need hold
+them, so they are sent beside the variables.
 """
 
-from __future__ import annotations
-
+import sys
 from typing import Any
 
-from tfalloc_magic.frameworks.tensorflow.state import keras
+from tfalloc_magic.frameworks.tensorflow._compat import keras as compat
+from tfalloc_magic.imports import is_imported
+from tfalloc_magic.private_names import optional
 from tfalloc_magic.transfer.codec.stand_ins import STAND_INS, Placeholder
 
-_from_elsewhere: dict[str, Any] = {}
+_known: dict[str, Any] = {}
+"""What was registered here or in another process. A kernel without Keras only hands it on."""
 _last_seen: dict[str, Any] = {}
 
 
-def held() -> dict[str, Any]:
-    for name, value in keras.registered_objects().items():
-        if _last_seen.get(name) is not value:  # Registered here since.
-            _last_seen[name] = _from_elsewhere[name] = value
-    return dict(_from_elsewhere)
+def collect() -> dict[str, Any]:
+    """Returns the registered objects by name, for `register` in another process."""
+    for package in filter(is_imported, compat.PACKAGES):
+        for name, value in sys.modules[package].utils.get_custom_objects().items():
+            is_notebooks = getattr(value, "__module__", None) == "__main__"
+            if is_notebooks and _last_seen.get(name) is not value:  # Registered here since.
+                _last_seen[name] = _known[name] = value
+    return dict(_known)
 
 
-def adopt(objects: dict[str, Any]) -> None:
-    if objects:
-        held()
-        _from_elsewhere.update(objects)
-        absent = (*STAND_INS, Placeholder)
-        keras.register_objects({k: v for k, v in objects.items() if type(v) not in absent})
+def register(objects: dict[str, Any]) -> None:
+    """Remembers these objects, and registers with Keras those that have been built here."""
+    if not objects:
+        return
+    collect()  # What was registered here earlier must not look newer than these.
+    _known.update(objects)
+    built = {k: v for k, v in objects.items() if type(v) not in (*STAND_INS, Placeholder)}
+    for package in filter(is_imported, compat.PACKAGES):
+        sys.modules[package].utils.get_custom_objects().update(built)
+        names = compat.CUSTOM_NAMES if compat.is_keras_3(package) else compat.CUSTOM_NAMES_2
+        with optional("a model is saved without the registered names of its classes"):
+            names.of(package)().update({value: name for name, value in built.items()})
+
+
+held, adopt = collect, register  # SHIM: use collect and register

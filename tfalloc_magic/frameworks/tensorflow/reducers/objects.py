@@ -1,6 +1,4 @@
-"""Chooses how each of TensorFlow's and Keras's objects travels."""
-
-from __future__ import annotations
+"""Chooses how each of TensorFlow's and Keras's objects is transferred."""
 
 import enum
 import operator
@@ -8,10 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfalloc_magic.frameworks.tensorflow import kinds, lazy
-from tfalloc_magic.frameworks.tensorflow.datasets import reducer as datasets
+from tfalloc_magic.frameworks.tensorflow import kinds
+from tfalloc_magic.frameworks.tensorflow._compat import keras as keras_compat
+from tfalloc_magic.frameworks.tensorflow._compat import objects as compat
+from tfalloc_magic.frameworks.tensorflow.datasets.reducer import reduce_dataset_object
 from tfalloc_magic.frameworks.tensorflow.functions import reducer as functions
 from tfalloc_magic.frameworks.tensorflow.reducers import keras, summaries, tables, variables
+from tfalloc_magic.frameworks.tensorflow.state import generators
+from tfalloc_magic.private_names import MissingName
 from tfalloc_magic.transfer.records import (
     FROZEN,
     NEEDS_ALL_PARTS,
@@ -21,37 +23,12 @@ from tfalloc_magic.transfer.records import (
     NotTransferable,
     Reduction,
     finish_later,
-    per_class,
 )
 from tfalloc_magic.transfer.reducers import instances
 
-_LOADED = "it is part of a loaded SavedModel, which cannot be saved in memory"
-_REFUSED = {
-    "GradientTape": "a tape's recording cannot be saved",
-    "ForwardAccumulator": "its recording cannot be saved",
-    "Graph": "a graph belongs to its process",
-    "Operation": "an operation belongs to its graph",
-    "BaseSession": "a Session belongs to its process",
-    "Context": "it belongs to its process",
-    "Interpreter": "a TFLite interpreter cannot be saved",
-    "SummaryWriter": "this kind of summary writer holds an open file",
-    "_UserObject": _LOADED,
-    "_SignatureMap": _LOADED,
-    "RevivedLayer": _LOADED,
-    "CapturableResource": "it holds a resource of its process",
-    "StrategyBase": "this kind of distribution strategy belongs to its process",
-}
-_SPENT = {"_LoadStatus": "it was the status of a finished restore"}
-_WRAPPERS = {"ListWrapper": "_storage", "_DictWrapper": "__wrapped__"}
-
-
-@per_class
-def _lineage(cls: type) -> tuple[str, ...]:
-    own = ("tensorflow.", "keras.src.saving", "tf_keras.src.saving")
-    return tuple(parent.__name__ for parent in cls.__mro__ if parent.__module__.startswith(own))
-
 
 def reduce(obj: Any) -> Reduction:
+    """Returns the reduction of an instance of a TensorFlow or Keras class, or of a subclass."""
     cls = type(obj)
     if kinds.is_tracked_container(cls):  # Most of a model's objects, so they come first.
         plan = instances.reduce_structure(obj)
@@ -64,70 +41,27 @@ def reduce(obj: Any) -> Reduction:
         plan = instances.reduce(obj) if error else instances.reduce_by_protocol(obj)
         label = Label(cls.__name__, str(obj).partition("\n")[0][:200], error)
         return plan._replace(flags=0 if error else FROZEN, label=label)
-    plan = _reduce(obj)
+    try:
+        plan = _reduce_wrapper(obj) or _reduce_special(obj) or _reduce_instance(obj)
+    except MissingName as missing:
+        raise NotTransferable(str(missing)) from None
     always_true = not hasattr(cls, "__len__") and not hasattr(cls, "__bool__")
     label = plan.label or Label(cls.__name__, "", always_true)
     return plan._replace(flags=plan.flags | NEEDS_FRAMEWORK, label=label)
 
 
-def _reduce(obj: Any) -> Reduction:
+def _reduce_wrapper(obj: Any) -> Reduction | None:
+    """Returns the reduction of a proxy. They come first, since they mislead `isinstance`."""
     cls = type(obj)
-    lineage = _lineage(cls)
-    if lineage[:1] == ("ShouldUseWrapper",):  # It only warns if the value is never used.
-        wrapped = object.__getattribute__(obj, "_tf_should_use_wrapped_value")
+    name = next(iter(compat.lineage(cls)), None)
+    if name == compat.SHOULD_USE_WRAPPER:  # It only warns if the value is never used.
+        wrapped = object.__getattribute__(obj, compat.SHOULD_USE_VALUE)
         return Reduction(operator.getitem, ((wrapped,), 0), flags=FROZEN)
-    if lineage[:1] == ("_TupleWrapper",):
+    if name == compat.TUPLE_WRAPPER:
         return Reduction(cls, (obj.__wrapped__,))
-    if lineage and lineage[0] in _WRAPPERS:
-        return Reduction(_make_wrapper, (cls,), _fill_wrapper, getattr(obj, _WRAPPERS[lineage[0]]))
-    if not keras.lineage(cls) and (plan := _reduce_special(obj, lineage)):
-        return plan
-    for name in lineage:
-        if name in _SPENT or (name == "GradientTape" and getattr(obj, "_tape", None) is None):
-            raise AlreadyClosed(_SPENT.get(name, "it was a tape that had been used up"))
-        if name == "BaseSession" and obj._closed:
-            raise AlreadyClosed("it was a closed Session")
-        if name in _REFUSED:
-            raise NotTransferable(_REFUSED[name])
-    trackable = "Trackable" in lineage
-    if instances.is_transparent(cls) and (
-        trackable or keras.lineage(cls) or not instances.has_own_pickling(cls)
-    ):
-        # A model is of use without its summary writer. TensorFlow's inner parts are not.
-        inner = not trackable and cls.__module__.startswith("tensorflow.")
-        return _reduce_structure(obj, NEEDS_ALL_PARTS if inner else 0)
-    return instances.reduce(obj)._replace(flags=NEEDS_ALL_PARTS)
-
-
-def _reduce_special(obj: Any, lineage: tuple[str, ...]) -> Reduction | None:
-    if variables.is_variable(obj):
-        return variables.reduce_variable(obj)
-    for reducer in (datasets.reduce, functions.reduce, summaries.reduce, tables.reduce):
-        if (parts := reducer(obj)) is not NotImplemented:
-            kind = "Dataset" if "DatasetV2" in lineage else lazy.real_kind(obj).__name__
-            summary = (datasets.describe(obj) or functions.describe(obj) or kind).partition(" ")
-            return instances.from_protocol(parts)._replace(label=Label(summary[0], summary[2]))
-    if "StrategyBase" in lineage:
-        return _reduce_strategy(obj)
+    if name in compat.WRAPPED_CONTENTS:
+        return Reduction(_make_wrapper, (cls,), _fill_wrapper, compat.WRAPPED_CONTENTS[name](obj))
     return None
-
-
-def _reduce_structure(obj: Any, flags: int) -> Reduction:
-    plan = instances.reduce_structure(obj)
-    attributes = plan.state[0] if type(plan.state[0]) is dict else {}
-    label, exposed = keras.label(obj, attributes), keras.exposed(obj, attributes)
-    keras.before_leaving(obj, attributes)
-    state = plan.state, functions.method_traces(obj)
-    return Reduction(plan.make, plan.args, _fill_structure, state, flags, label, exposed=exposed)
-
-
-def _fill_structure(obj: Any, state: tuple[Any, Any]) -> None:
-    instances.fill_structure(obj, state[0])
-    keras.after_arriving(obj, instances.attributes_of(obj) or {})
-    if isinstance(obj, tf.train.Checkpoint):
-        tf.train.Checkpoint()  # The first in a process starts a clock that `save` reads.
-    if state[1]:
-        finish_later(lambda: functions.adopt_method_traces(obj, state[1]))
 
 
 def _make_wrapper(cls: type) -> Any:
@@ -135,8 +69,8 @@ def _make_wrapper(cls: type) -> Any:
 
 
 def _fill_wrapper(wrapper: Any, contents: Any) -> None:
-    """TensorFlow's tracked list or dict looks into its items, so they must be complete first."""
-    setattr(wrapper, _WRAPPERS[type(wrapper).__name__], contents)
+    """Fills TensorFlow's tracked list or dict. It looks into its items, so it tracks them last."""
+    compat.WRAPPED_CONTENTS[type(wrapper).__name__].set(wrapper, contents)
 
     def track() -> None:
         if issubclass(type(wrapper), list):
@@ -146,9 +80,25 @@ def _fill_wrapper(wrapper: Any, contents: Any) -> None:
     finish_later(track)
 
 
+def _reduce_special(obj: Any) -> Reduction | None:
+    """Returns the reduction of an object that stands for something in TensorFlow's runtime."""
+    if keras_compat.lineage(type(obj)):
+        return None
+    return (
+        variables.reduce(obj)
+        or reduce_dataset_object(obj)
+        or functions.reduce_function_object(obj)
+        or summaries.reduce(obj)
+        or generators.reduce(obj)
+        or tables.reduce(obj)
+        or _reduce_strategy(obj)
+    )
+
+
 def _reduce_strategy(strategy: Any) -> Reduction | None:
+    """Returns the reduction of a distribution strategy that stays on one machine."""
     cls = type(strategy)
-    if cls.__name__.startswith("_DefaultDistributionStrategy"):
+    if cls.__name__.startswith(compat.DEFAULT_STRATEGY):
         return Reduction(_default_strategy, (), flags=FROZEN)
     if cls in (tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy):
         return Reduction(_make_strategy, (cls, strategy.extended.worker_devices), flags=FROZEN)
@@ -160,6 +110,7 @@ def _default_strategy() -> Any:
 
 
 def _make_strategy(cls: Any, devices: tuple[str, ...]) -> Any:
+    """Makes the strategy again, if this process has its devices."""
     present = [device.name for device in tf.config.list_logical_devices()]
     if missing := [name for name in devices if not name.endswith(tuple(present))]:
         raise NotTransferable(f"its strategy uses {missing[0]}, which this worker was not given")
@@ -169,3 +120,45 @@ def _make_strategy(cls: Any, devices: tuple[str, ...]) -> Any:
         return cls(list(devices) if cls is tf.distribute.MirroredStrategy else devices[0])
     finally:
         logger.disabled = disabled
+
+
+def _check_transferable(obj: Any) -> None:
+    """Raises for an object that belongs to its process. A spent one is dropped without a notice."""
+    for name in compat.lineage(type(obj)):
+        if name == compat.RESTORE_STATUS:
+            raise AlreadyClosed("it was the status of a finished restore")
+        if name == compat.RECORDING.owner and compat.RECORDING(obj) is None:
+            raise AlreadyClosed("it was a tape that had been used up")
+        if name == compat.SESSION_IS_CLOSED.owner and compat.SESSION_IS_CLOSED(obj):
+            raise AlreadyClosed("it was a closed Session")
+        if name in compat.NOT_TRANSFERABLE:
+            raise NotTransferable(compat.NOT_TRANSFERABLE[name])
+
+
+def _reduce_instance(obj: Any) -> Reduction:
+    """Reduces any other object: as its attributes if possible, or else as it pickles itself."""
+    _check_transferable(obj)
+    cls = type(obj)
+    trackable = compat.TRACKABLE in compat.lineage(cls)
+    # The own pickling of a model or a module would lose the objects that it shares with others.
+    by_structure = trackable or keras_compat.lineage(cls) or not instances.has_own_pickling(cls)
+    if not (by_structure and instances.is_transparent(cls)):
+        return instances.reduce(obj)._replace(flags=NEEDS_ALL_PARTS)
+    # A model is of use without its summary writer. TensorFlow's inner objects need every part.
+    flags = NEEDS_ALL_PARTS if not trackable and cls.__module__.startswith("tensorflow.") else 0
+    plan = instances.reduce_structure(obj)
+    attributes = plan.state[0] if type(plan.state[0]) is dict else {}
+    label, exposed = keras.label(obj, attributes), keras.exposed(obj, attributes)
+    keras.export(obj, attributes)
+    state = plan.state, functions.method_traces(obj)
+    return Reduction(plan.make, plan.args, _fill_instance, state, flags, label, exposed=exposed)
+
+
+def _fill_instance(obj: Any, state: tuple[Any, Any]) -> None:
+    structure, traces = state
+    instances.fill_structure(obj, structure)
+    keras.restore(obj, instances.attributes_of(obj) or {})
+    if isinstance(obj, tf.train.Checkpoint):
+        tf.train.Checkpoint()  # The first in a process starts a clock that `save` reads.
+    if traces:
+        finish_later(lambda: functions.adopt_method_traces(obj, traces))

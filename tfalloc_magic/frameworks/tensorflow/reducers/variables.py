@@ -1,6 +1,4 @@
-"""Tensors and tf.Variables travel as their values."""
-
-from __future__ import annotations
+"""Transfers tensors and tf.Variables, as their values."""
 
 import contextlib
 import functools
@@ -11,10 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfalloc_magic.frameworks.tensorflow._compat import objects as compat
+from tfalloc_magic.notices import notify
+from tfalloc_magic.private_names import optional
 from tfalloc_magic.transfer.records import (
     ARRAY,
     FROZEN,
-    NEEDS_FRAMEWORK,
     AlreadyClosed,
     Label,
     NotTransferable,
@@ -22,85 +22,99 @@ from tfalloc_magic.transfer.records import (
 )
 from tfalloc_magic.transfer.reducers import arrays
 
-# TensorFlow has no setters for these, and Keras changes them after it has made the variable.
-_CARRIED = ("_trainable", "_constraint", "_handle_name", "_keras_initialized")
 
-
-def _values(tensor: Any) -> Any:
+def _to_array(tensor: Any) -> Any:
     if tensor.dtype in (tf.resource, tf.variant):
         raise NotTransferable(f"a {tensor.dtype.name} tensor is a handle into its process")
-    # `numpy()` is the same and a copy.
-    values = tensor._numpy() if hasattr(tensor, "_numpy") else tensor.numpy()
-    return np.asarray(values, object if tensor.dtype == tf.string else None)
+    # NumPy's own type for a scalar string would drop its trailing zero bytes.
+    return np.asarray(compat.tensor_values(tensor), object if tensor.dtype == tf.string else None)
+
+
+def to_tensor(array: Any) -> Any:
+    """Returns a tensor of the array's values. An array of objects holds strings."""
+    return tf.constant(np.asarray(array), tf.string if array.dtype == object else None)
 
 
 def reduce_tensor(tensor: Any) -> Reduction:
+    """Returns the reduction of an eager tensor, with the mask that Keras may have put on it."""
     if tf.is_symbolic_tensor(tensor):
         if tensor.graph.building_function:
             raise AlreadyClosed("it was a symbolic tensor of a finished trace")
         raise NotTransferable("a symbolic tensor belongs to its graph")
-    attributes = {key: value for key, value in vars(tensor).items() if key == "_keras_mask"}
-    return arrays.reduce_tensor(_values(tensor), attributes, FROZEN)
-
-
-def to_tensor(array: Any) -> Any:
-    dtype = tf.string if array.dtype == object else None
-    return tf.constant(np.asarray(array), dtype)
+    attributes = {key: value for key, value in vars(tensor).items() if key == compat.KERAS_MASK}
+    return arrays.reduce_tensor(_to_array(tensor), attributes, FROZEN)
 
 
 @functools.cache
 def _process_mark(pid: int) -> str:
+    """Returns a suffix that no other process has. The `pid` gives each fork its own."""
     return f"@{uuid.uuid4().hex[:12]}"
 
 
 def exported_id(key: Any) -> Any:
-    """Optimizers know a variable by its `_unique_id`, which is unique only in one process."""
+    """Makes a variable's id, by which optimizers know it, unique beyond its own process."""
     return key + _process_mark(os.getpid()) if type(key) is str and "@" not in key else key
 
 
 def imported_id(key: Any) -> Any:
+    """Undoes `exported_id` for a variable that is back in the process which made it."""
     return key.removesuffix(_process_mark(os.getpid())) if type(key) is str else key
 
 
-def is_variable(obj: Any) -> bool:
-    """Keras 2's AutoCastVariable is not one: it wraps one."""
-    return isinstance(obj, tf.Variable) and "_variable" not in vars(obj)
+def _replicas(variable: Any) -> Any:
+    """Returns the copies that a distributed variable has on its devices, or the variable alone."""
+    return variable.values if isinstance(variable, tf.distribute.DistributedValues) else [variable]
 
 
-def reduce_variable(variable: Any) -> Reduction:
-    if not tf.executing_eagerly() or getattr(variable, "_in_graph_mode", False):
+def reduce(variable: Any) -> Reduction | None:
+    """Returns the reduction of a tf.Variable."""
+    if not isinstance(variable, tf.Variable) or compat.wraps_a_variable(variable):
+        return None
+    if not tf.executing_eagerly() or compat.is_of_a_graph(variable):
         raise NotTransferable("a variable of a graph has a value only in its Session")
-    strategy = variable.distribute_strategy if hasattr(variable, "_primary") else None
-    options = {
-        "shape": None if variable.shape.rank is None else variable.shape.as_list(),
-        "synchronization": variable.synchronization.name,
-        "aggregation": variable.aggregation.name,
-    }
+    primary = _replicas(variable)[0]
+    strategy = None if primary is variable else variable.distribute_strategy
+    shape = None if variable.shape.rank is None else variable.shape.as_list()
+    options = shape, variable.synchronization.name, variable.aggregation.name
     # Without a GPU, the CPU was nobody's choice.
     on_cpu = "CPU" in variable.device and not strategy and tf.config.list_logical_devices("GPU")
-    inner = variable._primary if strategy else variable
-    args = _values(variable.read_value()).view(), options, bool(on_cpu), strategy
-    attributes = {k: v for k, v in vars(inner).items() if k in _CARRIED or not k.startswith("_")}
+    args = _to_array(variable.read_value()).view(), options, bool(on_cpu), strategy
     label = Label("Variable", f"{variable.name!r} {variable.shape} {variable.dtype.name}", False)
-    state = attributes, exported_id(inner._unique_id)
-    return Reduction(_make_variable, args, _fill_variable, state, NEEDS_FRAMEWORK | ARRAY, label)
+    return Reduction(_make, args, _fill, _state_of(primary), ARRAY, label)
 
 
-def _make_variable(values: Any, options: dict[str, Any], on_cpu: bool, strategy: Any) -> Any:
+def _state_of(variable: Any) -> tuple[dict[str, Any], str | None]:
+    """Returns a variable's properties with the attributes that were added to it, and its id."""
+    attributes = {
+        name: value
+        for name, value in vars(variable).items()
+        if not name.startswith("_") or name == compat.KERAS_INITIALIZED
+    }
+    unique_id = None
+    with optional("it may lose its name, its constraint or being trainable", notify):
+        attributes.update((read.name, read(variable)) for read in compat.VARIABLE_PROPERTIES)
+    with optional("an optimizer will not recognise it in another worker", notify):
+        unique_id = exported_id(compat.UNIQUE_ID(variable))
+    return attributes, unique_id
+
+
+def _make(values: Any, options: tuple[Any, str, str], on_cpu: bool, strategy: Any) -> Any:
+    shape, synchronization, aggregation = options
     place = tf.device("/CPU:0") if on_cpu else contextlib.nullcontext()
     with strategy.scope() if strategy else place:
         return tf.Variable(
             to_tensor(values),
-            trainable=False,
-            shape=tf.TensorShape(options["shape"]),
-            synchronization=tf.VariableSynchronization[options["synchronization"]],
-            aggregation=tf.VariableAggregation[options["aggregation"]],
+            trainable=False,  # Until it is filled.
+            shape=tf.TensorShape(shape),
+            synchronization=tf.VariableSynchronization[synchronization],
+            aggregation=tf.VariableAggregation[aggregation],
         )
 
 
-def _fill_variable(variable: Any, state: tuple[dict[str, Any], str]) -> None:
+def _fill(variable: Any, state: tuple[dict[str, Any], str | None]) -> None:
     attributes, unique_id = state
-    parts = variable.values if hasattr(variable, "_primary") else [variable]
-    for part in parts:
-        vars(part).update(attributes)
-    parts[0]._unique_id = imported_id(unique_id)
+    replicas = _replicas(variable)
+    for replica in replicas:
+        vars(replica).update(attributes)
+    if unique_id:
+        compat.UNIQUE_ID.set(replicas[0], imported_id(unique_id))

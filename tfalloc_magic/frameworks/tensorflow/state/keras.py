@@ -1,151 +1,132 @@
-"""The ambient state of Keras 3, and of Keras 2 under either of its names.
+"""Reads and writes the process state of Keras 3, and of Keras 2 under either of its names.
 
-Keras has no getters for its seeds and name counters, so this reads where it keeps them.
+Keras has no getters for its seeds and name counters, so these are read where it keeps them.
 """
 
-from __future__ import annotations
-
-import collections
 import random
 import sys
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from tfalloc_magic.frameworks.tensorflow import lazy
-from tfalloc_magic.transfer.state.providers import StateProvider
+from tfalloc_magic.frameworks.tensorflow._compat import keras as compat
+from tfalloc_magic.frameworks.tensorflow.state.entries import Entry, provider
 
-_PACKAGES = ("keras", "tf_keras")
-_CONFIG = {"floatx": "float32", "epsilon": 1e-7, "image_data_format": "channels_last"}
-_SWITCHES = ("interactive_logging", "traceback_filtering", "safe_mode_saving", "flash_attention")
-
-
-def _global_state(package: str) -> Any:
-    """The module in which Keras 3 keeps its state; None for Keras 2."""
-    return sys.modules.get(f"{package}.src.backend.common.global_state")
+_DEFAULTS = {"floatx": "float32", "epsilon": 1e-7, "image_data_format": "channels_last"}
 
 
-def _name_counters(package: str) -> Any:
-    if state := _global_state(package):
-        empty: dict[str, int] = collections.defaultdict(int)
-        return state.get_global_attribute("object_name_uids", empty, set_to_default=True)
-    return sys.modules[f"{package}.src.backend"].get_default_graph_uid_map()
+@cache
+def _streams(package: str) -> dict[str, Entry]:
+    """Returns the entries that move on with use: seeds and the counters behind layers' names."""
+    if compat.is_keras_3(package):
+        new_generator = partial(lazy.create, sys.modules[package].random.SeedGenerator, _build)
+        return {
+            "names": _converted(compat.NAME_COUNTERS, dict, partial(defaultdict, int)),
+            "seed": Entry(compat.RANDOM_SEED.get, compat.RANDOM_SEED.put),
+            "generator": _converted(compat.SEED_GENERATOR, _describe, new_generator),
+        }
+    return {
+        "names": _collection(lambda: compat.NAME_COUNTERS_2.of(package)()(), dict),
+        "observed names": _collection(compat.OBSERVED_NAMES_2.of(package), sorted),
+        "input names": Entry(partial(_get_inputs_2, package), partial(_set_inputs_2, package)),
+        "stream": Entry(partial(_get_stream_2, package), partial(_set_stream_2, package)),
+    }
 
 
-def _read_streams(package: str) -> dict[str, Any]:
-    streams: dict[str, Any] = {"names": dict(_name_counters(package))}
-    if state := _global_state(package):
-        streams["seed"] = state.get_global_attribute("global_random_seed")
-        if (generator := state.get_global_attribute("global_seed_generator")) is not None:
-            streams["generator"] = lazy.waiting_arguments(generator) or (
-                generator.name,
-                generator.state.numpy().tolist(),
-            )
+@cache
+def _options(package: str) -> dict[str, Entry]:
+    """Returns the entries that change only when the notebook sets them."""
+    keras = sys.modules[package]
+    entries = {name: _backend_option(keras.backend, name) for name in _DEFAULTS}
+    if compat.is_keras_3(package):
+        entries |= {switch.name: Entry(switch.get, switch.put) for switch in compat.SWITCHES}
+        policy = _converted(
+            compat.DTYPE_POLICY, lambda policy: policy.name, lambda n: keras.dtype_policies.get(n)
+        )
     else:
-        backend = sys.modules[f"{package}.src.backend"]
-        streams["observed names"] = sorted(backend.OBSERVED_NAMES)
-        if (graph := getattr(backend._GRAPH, "graph", None)) is not None:
-            # Inputs are numbered in a graph of Keras's own.
-            streams["input names"] = dict(backend.PER_GRAPH_OBJECT_NAME_UIDS.get(graph, {}))
-        if generator := getattr(backend._SEED_GENERATOR, "generator", None):
-            streams["stream"] = generator.getstate()
-    return {key: value for key, value in streams.items() if value}
+        utils, current = keras.utils, compat.DTYPE_POLICY_2.of(package)
+        entries["interactive_logging"] = Entry(
+            lambda: utils.is_interactive_logging_enabled() and None,
+            lambda on: getattr(
+                utils, f"{'dis' if on is False else 'en'}able_interactive_logging"
+            )(),
+        )
+        policy = Entry(lambda: current() and current().name, partial(_set_policy_2, package))
+    return entries | {"dtype policy": policy}
 
 
-def _write_stream(package: str, key: str, value: Any) -> None:
-    state, backend = _global_state(package), sys.modules[f"{package}.src.backend"]
-    if key == "names":
-        counters = _name_counters(package)
-        counters.clear()
-        counters.update(value or {})
-    elif state and key == "seed":
-        state.set_global_attribute("global_random_seed", value)
-    elif state and key == "generator":
-        kind = sys.modules[package].random.SeedGenerator
-        generator = value and lazy.defer(lazy.shell(kind), _build_seed_generator, value)
-        state.set_global_attribute("global_seed_generator", generator)
-    elif not state and key == "observed names":
-        backend.OBSERVED_NAMES.clear()
-        backend.OBSERVED_NAMES.update(value or ())
-    elif not state and key == "input names":
-        counters = collections.defaultdict(int, value or {})
-        backend.PER_GRAPH_OBJECT_NAME_UIDS[backend.get_graph()] = counters
-    elif not state and key == "stream":
-        backend._SEED_GENERATOR.generator = value and random.Random()
-        if value:
-            backend._SEED_GENERATOR.generator.setstate(value)
+def _backend_option(backend: Any, name: str) -> Entry:
+    """Returns the entry of an option that `keras.backend` has a getter and a setter for."""
+    default = _DEFAULTS[name]
+    return Entry(
+        lambda: None if (value := getattr(backend, name)()) == default else value,
+        lambda value: getattr(backend, f"set_{name}")(default if value is None else value),
+    )
 
 
-def _build_seed_generator(generator: Any, name: str, state: list[int]) -> None:
+def _converted(
+    place: compat.GlobalAttribute, to_plain: Callable[[Any], Any], from_plain: Callable[[Any], Any]
+) -> Entry:
+    """Returns the entry of an object in Keras 3's global state, which is sent as a plain value."""
+    return Entry(
+        lambda: to_plain(value) if (value := place.get()) else None,
+        lambda plain: place.put(plain and from_plain(plain)),
+    )
+
+
+def _describe(generator: Any) -> tuple[Any, ...]:
+    """Returns the arguments with which `_build` makes a copy of a SeedGenerator."""
+    return lazy.pending_arguments(generator) or (generator.name, generator.state.numpy().tolist())
+
+
+def _build(generator: Any, name: str, state: list[int]) -> None:
     generator.__init__(seed=0, name=name)
     generator.state.assign(state)
 
 
-def _read_options(package: str) -> dict[str, Any]:
-    keras = sys.modules[package]
-    options = {name: getattr(keras.backend, name)() for name in _CONFIG}
-    options = {name: value for name, value in options.items() if value != _CONFIG[name]}
-    if state := _global_state(package):
-        policy = state.get_global_attribute("dtype_policy")
-        options |= {name: state.get_global_attribute(name) for name in _SWITCHES}
-    else:
-        policy = sys.modules[f"{package}.src.mixed_precision.policy"]._global_policy
-        options["interactive_logging"] = keras.utils.is_interactive_logging_enabled() and None
-    options["dtype policy"] = policy and policy.name
-    return {name: value for name, value in options.items() if value is not None}
+def _collection(find: Callable[[], Any], to_plain: Callable[[Any], Any]) -> Entry:
+    """Returns the entry of a dict or set of Keras 2's, which is changed in place."""
+
+    def replace(items: Any) -> None:
+        find().clear()
+        find().update(items or ())
+
+    return Entry(lambda: to_plain(find()) or None, replace)
 
 
-def _write_option(package: str, name: str, value: Any) -> None:
-    keras, state = sys.modules[package], _global_state(package)
-    if name in _CONFIG:
-        getattr(keras.backend, f"set_{name}")(_CONFIG[name] if value is None else value)
-    elif name == "dtype policy" and state:
-        state.set_global_attribute("dtype_policy", value and keras.dtype_policies.get(value))
-    elif name == "dtype policy":
-        policies = sys.modules[f"{package}.src.mixed_precision.policy"]
-        # Making a mixed policy lists the devices, in order to warn about slow ones, once.
-        checks = sys.modules[f"{package}.src.mixed_precision.device_compatibility_check"]
-        vars(checks)["_logged_compatibility_check"] = True
-        policies.set_global_policy(value)
-    elif state:
-        state.set_global_attribute(name, value)
-    elif name == "interactive_logging":
-        getattr(keras.utils, f"{'disable' if value is False else 'enable'}_interactive_logging")()
+def _get_inputs_2(package: str) -> dict[Any, int] | None:
+    """Returns the counters of the graph in which Keras 2 numbers its inputs, if it has made it."""
+    graph = compat.thread_local_2(package, compat.GRAPH_HOLDER_2, compat.GRAPH_2)
+    return graph and (dict(compat.COUNTERS_BY_GRAPH_2.of(package)().get(graph, {})) or None)
 
 
-def registered_objects() -> dict[str, Any]:
-    """The notebook's own classes and functions that Keras knows by a registered name.
-
-    They are values, with an identity to keep, so they are carried with the variables.
-    """
-    return {
-        name: value
-        for registry in _registries()
-        for name, value in registry.get_custom_objects().items()
-        if getattr(value, "__module__", None) == "__main__"
-    }
+def _set_inputs_2(package: str, counters: dict[Any, int] | None) -> None:
+    graph = compat.GET_GRAPH_2.of(package)()()
+    compat.COUNTERS_BY_GRAPH_2.of(package)()[graph] = defaultdict(int, counters or {})
 
 
-def register_objects(objects: dict[str, Any]) -> None:
-    """Registers what `registered_objects` found in another process."""
-    for registry in _registries():
-        names = getattr(registry, "GLOBAL_CUSTOM_NAMES", None)
-        names = registry._GLOBAL_CUSTOM_NAMES if names is None else names
-        registry.get_custom_objects().update(objects)
-        names.update({value: name for name, value in objects.items()})
+def _get_stream_2(package: str) -> Any:
+    """Returns the state of the stream from which Keras 2's layers take their seeds."""
+    stream = compat.thread_local_2(package, compat.STREAM_HOLDER_2, compat.STREAM_2)
+    return stream and stream.getstate()
 
 
-def _registries() -> list[Any]:
-    modules = (sys.modules.get(f"{name}.src.saving.object_registration") for name in _PACKAGES)
-    return [module for module in modules if module is not None]
+def _set_stream_2(package: str, state: Any) -> None:
+    if stream := state and random.Random():
+        stream.setstate(state)
+    setattr(compat.STREAM_HOLDER_2.of(package)(), compat.STREAM_2.name, stream)
+
+
+def _set_policy_2(package: str, name: str | None) -> None:
+    # Making a mixed policy lists the devices, in order to warn about slow ones, once.
+    compat.CHECKED_DEVICES_2.of(package).set(True)
+    sys.modules[package].mixed_precision.set_global_policy(name)
 
 
 PROVIDERS = [
-    StateProvider(
-        f"{package} {kind}", package, partial(read, package), partial(write, package), stream
-    )
-    for package in _PACKAGES
-    for kind, read, write, stream in (
-        ("seeds and names", _read_streams, _write_stream, True),
-        ("options", _read_options, _write_option, False),
-    )
+    provider(f"{package} {kind}", package, partial(entries, package), stream=entries is _streams)
+    for package in compat.PACKAGES
+    for kind, entries in (("seeds and names", _streams), ("options", _options))
 ]

@@ -1,171 +1,121 @@
-"""TensorFlow's ambient state, read and written without listing devices or starting the context.
+"""Reads and writes TensorFlow's seeds and options, without listing devices or starting it."""
 
-The public getters do one or the other, so this reads the attributes behind them.
-"""
-
-from __future__ import annotations
-
-import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from tfalloc_magic.frameworks.tensorflow.reducers import tables
-from tfalloc_magic.frameworks.tensorflow.state import op_seeds
-from tfalloc_magic.transfer.state.providers import StateProvider
+from tfalloc_magic.frameworks import patches
+from tfalloc_magic.frameworks.tensorflow._compat import state as compat
+from tfalloc_magic.frameworks.tensorflow._compat.state import context, tf
+from tfalloc_magic.frameworks.tensorflow.state import generators, op_seeds
+from tfalloc_magic.frameworks.tensorflow.state.entries import Entry, provider, switch
 
-
-def _module(name: str) -> Any:
-    return sys.modules[f"tensorflow.python.{name}"]
-
-
-def _context() -> Any:
-    return _module("eager.context").context()
+_Seeds = tuple[int | None, Any, list[op_seeds.Use]]
+"""The global seed, the state of the stream that it started, and the op seeds used since."""
 
 
-def _read_random() -> dict[str, Any]:
-    state: dict[str, Any] = {}
-    context = _context()
-    used = op_seeds.used()
-    if context._seed is not None:
-        # Each eager random op that has no seed of its own takes one from this stream.
-        state["seed"] = (int(context._seed), context._rng.getstate(), used)
-    elif used:
-        state["seed"] = (None, None, used)
-    if (generator := tables.describe_global_generator()) is not None:
-        state["generator"] = generator
-    return state
+def _get_seeds() -> _Seeds | None:
+    # A worker inherits its patches from the fork server, whose notices the user does not see.
+    patches.report_failures()
+    seed, used = compat.SEED(context()), op_seeds.used()
+    if seed is None:
+        return (None, None, used) if used else None
+    # Each eager random op that has no seed of its own takes one from this stream.
+    return int(seed), compat.SEED_STREAM(context()).getstate(), used
 
 
-def _write_random(key: str, value: Any) -> None:
-    if key == "generator":
-        tables.install_global_generator(value)
-        return
-    context = _context()
-    seed, stream, used = value or (None, None, [])
-    if context._seed != seed:
-        context._set_global_seed(seed)
+def _set_seeds(seeds: _Seeds | None) -> None:
+    seed, stream, used = seeds or (None, None, [])
+    if compat.SEED(context()) != seed:  # Setting it drops the op kernels, with their counters.
+        compat.SET_SEED(context())(seed)
     if stream is not None:
-        context._rng.setstate(stream)
-    op_seeds.adopt(used)
+        compat.SEED_STREAM(context()).setstate(stream)
+    op_seeds.set_used(used)
 
 
-class _Option(NamedTuple):
-    """`get` returns None while the option is at its default."""
-
-    get: Callable[[Any], Any]
-    set: Callable[[Any, Any], object]
-
-
-def _switch(is_on: Callable[[Any], Any], turn: Callable[[Any, bool], object]) -> _Option:
-    return _Option(lambda tf: True if is_on(tf) else None, lambda tf, on: turn(tf, bool(on)))
-
-
-def _numpy_behaviour(_: Any) -> tuple[bool, str] | None:
-    ops = _module("framework.ops")
-    if not ops._numpy_style_slicing:
+def _get_numpy_behaviour() -> tuple[bool, str] | None:
+    if not compat.NUMPY_SLICING():
         return None
-    mode = ops.get_dtype_conversion_mode().name.lower()
-    return _module("ops.numpy_ops.np_dtypes").is_prefer_float32(), mode
+    return compat.PREFERS_FLOAT32()(), compat.CONVERSION_MODE()().name.lower()
 
 
-def _set_numpy_behaviour(tf: Any, value: tuple[bool, str] | None) -> None:
+def _set_numpy_behaviour(value: tuple[bool, str] | None) -> None:
     if value is not None:  # TensorFlow cannot turn it off again.
-        ops = _module("framework.ops")
-        tf.experimental.numpy.experimental_enable_numpy_behavior(value[0])
-        ops.set_dtype_conversion_mode(value[1])  # Given to the call above, it logs a warning.
-
-
-def _checks_numerics(_: Any) -> bool:
-    return hasattr(_module("debug.lib.check_numerics_callback")._state, "check_numerics_callback")
-
-
-def _set_graph_mode(tf: Any, on: bool) -> None:
-    if on:
-        tf.compat.v1.disable_eager_execution()
+        tf().experimental.numpy.experimental_enable_numpy_behavior(value[0])
+        compat.SET_CONVERSION_MODE()(value[1])  # Given to the call above, it logs a warning.
 
 
 def _cpu() -> Any:
-    return _module("eager.context").PhysicalDevice("/physical_device:CPU:0", "CPU")
+    return tf().config.PhysicalDevice("/physical_device:CPU:0", "CPU")
 
 
-def _split_cpu(tf: Any, count: int | None) -> None:
-    """This is how a notebook tries a distribution strategy without several GPUs."""
-    context = _context()
-    if context._context_handle is not None:
+def _split_cpu(count: int | None) -> None:
+    """Splits the CPU into logical devices, as a notebook does to try a distribution strategy."""
+    if compat.HANDLE(context()) is not None:
         raise RuntimeError("TensorFlow has already started")
-    context._virtual_device_map.pop(_cpu(), None)
+    devices = compat.LOGICAL_DEVICES(context())
+    devices.pop(_cpu(), None)
     if count:
-        context._virtual_device_map[_cpu()] = [tf.config.LogicalDeviceConfiguration()] * count
+        devices[_cpu()] = [tf().config.LogicalDeviceConfiguration()] * count
 
 
-def _either(on: str, off: str) -> Callable[[Any, bool], object]:
-    return lambda tf, is_on: getattr(tf.debugging, on if is_on else off)()
+def _debugging(on: str, off: str) -> Callable[[bool], object]:
+    """Returns a setter that calls one of two functions of `tf.debugging`."""
+    return lambda is_on: getattr(tf().debugging, on if is_on else off)()
 
 
+_RANDOM = {
+    "seed": Entry(_get_seeds, _set_seeds),
+    "generator": Entry(generators.describe_global, generators.set_global),
+}
 _OPTIONS = {
-    "run_functions_eagerly": _switch(
-        lambda tf: tf.config.functions_run_eagerly(),
-        lambda tf, on: tf.config.run_functions_eagerly(on),
+    "run_functions_eagerly": switch(
+        lambda: tf().config.functions_run_eagerly(),
+        lambda on: tf().config.run_functions_eagerly(on),
     ),
-    "op determinism": _switch(
-        lambda _: _module("framework.config").is_op_determinism_enabled(),
-        lambda _, on: _module("util._pywrap_determinism").enable(on),
+    "op determinism": switch(
+        lambda: compat.IS_DETERMINISTIC()(), lambda on: compat.SET_DETERMINISTIC()(on)
     ),
-    "no TensorFloat-32": _switch(
-        lambda tf: not tf.config.experimental.tensor_float_32_execution_enabled(),
-        lambda tf, on: tf.config.experimental.enable_tensor_float_32_execution(not on),
+    "no TensorFloat-32": switch(
+        lambda: not tf().config.experimental.tensor_float_32_execution_enabled(),
+        lambda on: tf().config.experimental.enable_tensor_float_32_execution(not on),
     ),
-    "full tracebacks": _switch(
-        lambda tf: not tf.debugging.is_traceback_filtering_enabled(),
-        _either("disable_traceback_filtering", "enable_traceback_filtering"),
+    "full tracebacks": switch(
+        lambda: not tf().debugging.is_traceback_filtering_enabled(),
+        _debugging("disable_traceback_filtering", "enable_traceback_filtering"),
     ),
-    "check_numerics": _switch(
-        _checks_numerics, _either("enable_check_numerics", "disable_check_numerics")
+    "check_numerics": switch(
+        compat.checks_numerics, _debugging("enable_check_numerics", "disable_check_numerics")
     ),
-    "log_device_placement": _switch(
-        lambda _: _context()._log_device_placement,
-        lambda tf, on: tf.debugging.set_log_device_placement(on),
+    "log_device_placement": switch(
+        lambda: compat.LOGS_PLACEMENT(context()),
+        lambda on: tf().debugging.set_log_device_placement(on),
     ),
-    "no soft placement": _switch(
-        lambda _: _context()._soft_device_placement is False,
-        lambda tf, on: tf.config.set_soft_device_placement(not on),
+    "no soft placement": switch(
+        lambda: compat.SOFT_PLACEMENT(context()) is False,
+        lambda on: tf().config.set_soft_device_placement(not on),
     ),
-    "tf.data debug mode": _switch(
-        lambda _: _module("data.ops.debug_mode").DEBUG_MODE,
-        lambda _, on: _module("data.ops.debug_mode").toggle_debug_mode(on),
+    "tf.data debug mode": switch(
+        compat.DATA_DEBUG_MODE, lambda on: compat.SET_DATA_DEBUG_MODE()(on)
     ),
-    "graph mode": _switch(
-        lambda _: _module("eager.context").default_execution_mode == 0, _set_graph_mode
+    "graph mode": switch(  # Mode 0 is TensorFlow's GRAPH_MODE, which is never left again.
+        lambda: compat.EXECUTION_MODE() == 0,
+        lambda on: on and tf().compat.v1.disable_eager_execution(),
     ),
-    "jit": _switch(
-        lambda _: _context()._optimizer_jit, lambda tf, on: tf.config.optimizer.set_jit(on)
+    "jit": switch(lambda: compat.JIT(context()), lambda on: tf().config.optimizer.set_jit(on)),
+    "optimizer options": Entry(
+        lambda: dict(compat.OPTIMIZER_OPTIONS(context())) or None,
+        lambda options: tf().config.optimizer.set_experimental_options(options or {}),
     ),
-    "optimizer options": _Option(
-        lambda _: dict(_context()._optimizer_experimental_options) or None,
-        lambda tf, options: tf.config.optimizer.set_experimental_options(options or {}),
+    "AutoGraph verbosity": Entry(
+        compat.AUTOGRAPH_VERBOSITY, lambda level: tf().autograph.set_verbosity(level)
     ),
-    "AutoGraph verbosity": _Option(
-        lambda _: _module("autograph.utils.ag_logging").verbosity_level,
-        lambda tf, level: tf.autograph.set_verbosity(level),
+    "logical CPUs": Entry(
+        lambda: len(compat.LOGICAL_DEVICES(context()).get(_cpu(), ())) or None, _split_cpu
     ),
-    "logical CPUs": _Option(
-        lambda _: len(_context()._virtual_device_map.get(_cpu(), ())) or None, _split_cpu
-    ),
-    "NumPy behaviour": _Option(_numpy_behaviour, _set_numpy_behaviour),
+    "NumPy behaviour": Entry(_get_numpy_behaviour, _set_numpy_behaviour),
 }
 
-
-def _read_options() -> dict[str, Any]:
-    tf = sys.modules["tensorflow"]
-    values = {name: option.get(tf) for name, option in _OPTIONS.items()}
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _write_option(name: str, value: Any) -> None:
-    _OPTIONS[name].set(sys.modules["tensorflow"], value)
-
-
 PROVIDERS = [
-    StateProvider("tf.random", "tensorflow", _read_random, _write_random, stream=True),
-    StateProvider("TensorFlow", "tensorflow", _read_options, _write_option),
+    provider("tf.random", "tensorflow", lambda: _RANDOM, stream=True),
+    provider("TensorFlow", "tensorflow", lambda: _OPTIONS),
 ]
