@@ -5,8 +5,6 @@ imported on first use, so that loading the extension stays quick and a worker in
 environment needs none of the kernel's libraries.
 """
 
-from __future__ import annotations
-
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -14,8 +12,6 @@ from typing import TYPE_CHECKING, Any
 from tfalloc_magic.errors import TfallocError
 
 if TYPE_CHECKING:
-    from IPython.core.interactiveshell import InteractiveShell
-
     from tfalloc_magic.api import allocate, current, get_gpu_objects
     from tfalloc_magic.gpus.sampler import snapshot
     from tfalloc_magic.tasks import Executor, isolated
@@ -50,7 +46,8 @@ def __dir__() -> list[str]:
     return sorted(__all__)
 
 
-def load_ipython_extension(shell: InteractiveShell) -> None:
+def load_ipython_extension(shell: Any) -> None:
+    """Is called by `%load_ext`."""
     if os.name != "posix":
         raise TfallocError("tfalloc_magic needs Linux. On Windows, run Jupyter under WSL.")
     from tfalloc_magic.ipython.magics import load
@@ -58,7 +55,8 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
     load(shell)
 
 
-def unload_ipython_extension(shell: InteractiveShell) -> None:
+def unload_ipython_extension(shell: Any) -> None:
+    """Is called by `%unload_ext`."""
     from tfalloc_magic.ipython.magics import unload
 
     unload(shell)

@@ -1,41 +1,46 @@
-"""Functions in workers: `@isolated` for one call, and `Executor` for many."""
-
-from __future__ import annotations
+"""Runs functions in workers: `@isolated` for one call, and `Executor` for many."""
 
 import concurrent.futures
 import functools
 import os
-import sys
 import types
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from tfalloc_magic.errors import SettingsError
-from tfalloc_magic.settings import KEYS, Settings, from_keywords, parse
+from tfalloc_magic.frameworks import lifecycle
+from tfalloc_magic.frontend import running_shell
+from tfalloc_magic.settings import Scope, Settings, from_keywords, parse
 from tfalloc_magic.shares.limits import workers_that_fit
-from tfalloc_magic.shares.process import in_force
-from tfalloc_magic.workers import running
-from tfalloc_magic.workers.calls import Call, run_call, shell_context
+from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.workers.calls import Call, run_call
 from tfalloc_magic.workers.console import Console
 from tfalloc_magic.workers.interrupts import Interrupts
-from tfalloc_magic.workers.launchers.templates import this_front
+from tfalloc_magic.workers.process import running
+from tfalloc_magic.workers.protocol import CellContext
+from tfalloc_magic.workers.shell_state import KernelShellState
 from tfalloc_magic.workers.sweep import Sweep, cancel_sweeps
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_FOR_FUNCTIONS = [name for name in KEYS if name not in ("in", "out", "keep", "isolate", "idle")]
 _SLURM_JOBS = 8
+"""How many jobs an Executor has on Slurm at once, unless it is told."""
+
+lifecycle.register()
 
 
 def _read(keywords: dict[str, object], where: str) -> Settings:
     settings = from_keywords(keywords)
-    settings.only(_FOR_FUNCTIONS, where)
+    settings.only(Scope.FUNCTION.keys, where)
     return settings
 
 
 class _Isolated(Generic[P, R]):
+    """What `@isolated` makes of a function. Users' pickles hold this name and its arguments."""
+
     def __init__(self, function: Callable[P, R], words: str) -> None:
         if not callable(function):
             raise SettingsError(
@@ -47,14 +52,15 @@ class _Isolated(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if running.function is self._function:  # It calls itself, and is isolated already.
             return self._function(*args, **kwargs)
-        settings = parse(self._words).over(in_force())
-        call = Call(self._function, args, kwargs, settings, context=shell_context())
-        with Interrupts().counting() as interrupts:
-            audience = _audience(settings, interrupts)
-            try:
-                result: R = run_call(call, audience, interrupts)
-            finally:
-                audience.close()
+        settings = parse(self._words).over(this_process.in_force())
+        context, kind = CellContext(), Console
+        if shell := running_shell():
+            from tfalloc_magic.ipython.relay import Relay  # A script needs no IPython.
+
+            context, kind = KernelShellState(shell).context("", autoreload=False), Relay
+        call = Call(self._function, args, kwargs, settings, context)
+        with Interrupts().counting() as interrupts, closing(kind(settings, interrupts)) as listener:
+            result: R = run_call(call, listener, interrupts)
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -65,14 +71,6 @@ class _Isolated(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"<isolated {self._function!r}>"
-
-
-def _audience(settings: Settings, interrupts: Interrupts) -> Console:
-    if this_front() == "script":
-        return Console(settings, interrupts)
-    from tfalloc_magic.ipython.relay import Relay
-
-    return Relay(sys.modules["IPython"].get_ipython(), settings, interrupts)
 
 
 @overload
@@ -103,12 +101,13 @@ class Executor(concurrent.futures.Executor):
     """
 
     def __init__(self, max_workers: int | None = None, **settings: object) -> None:
-        given = _read(settings, "Executor").over(in_force())
+        given = _read(settings, "Executor").over(this_process.in_force())
         cores = len(os.sched_getaffinity(0))
         if max_workers is None:
             max_workers = _SLURM_JOBS if given.on == "slurm" else min(cores, 32)
         if isinstance(max_workers, bool) or not isinstance(max_workers, int) or max_workers < 1:
             raise SettingsError(f"max_workers={max_workers!r}: give a whole number, 1 or more.")
+        # Tasks queue for their share, and divide the cores between them.
         usual = parse("wait=forever")
         if given.on != "slurm":
             usual = replace(usual, threads=max(1, cores // max_workers))
@@ -127,12 +126,16 @@ class Executor(concurrent.futures.Executor):
     def submit(
         self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> concurrent.futures.Future[R]:
+        """Queues a call. The settings of an `@isolated` function outrank the executor's."""
         settings = self._settings
         if isinstance(fn, _Isolated):
             settings, fn = parse(fn._words).over(settings), fn._function
-        return self._sweep.add(Call(fn, args, kwargs, settings, context=shell_context(brief=True)))
+        shell = running_shell()
+        context = CellContext(shell.displayhook.prompt_count if shell else 0)
+        return self._sweep.add(Call(fn, args, kwargs, settings, context))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more tasks. `cancel_futures` also stops those that are running."""
         self._sweep.closed = True
         if cancel_futures:
             self._sweep.cancel_all()
@@ -149,8 +152,6 @@ def _after_cell(result: Any) -> None:
 
 
 def _cancel_on_interrupted_cell() -> None:
-    """An interrupt in `wait` or `as_completed` passes through no code of ours."""
-    if this_front() != "script":
-        events = sys.modules["IPython"].get_ipython().events
-        if _after_cell not in events.callbacks["post_run_cell"]:
-            events.register("post_run_cell", _after_cell)
+    """Watches for an interrupt in `wait` or `as_completed`, which no code of ours would see."""
+    if (shell := running_shell()) and _after_cell not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _after_cell)

@@ -1,56 +1,61 @@
-"""isolate=all: sends ordinary cells, completion and inspection to the kept worker."""
-
-from __future__ import annotations
+"""Sends ordinary cells, completion and inspection to the kept worker, for `isolate=all`."""
 
 import ast
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from tfalloc_magic.ipython.cells import Cell, Cells
-from tfalloc_magic.shares.process import in_force
-from tfalloc_magic.workers.channel import Message
+from tfalloc_magic.ipython.cells import CellRunner
+from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.workers.protocol import Inspect, as_plain_data
 from tfalloc_magic.workers.shell_state import line_magic
 
 _OURS = re.compile(r"%(tfalloc\b|(re)?load_ext\s+tfalloc_magic\b)")
-_QUESTIONS = ("do_complete", "do_inspect")
 
 
 class Router:
-    def __init__(self, shell: Any, cells: Cells) -> None:
-        self._shell, self._cells = shell, cells
-        self._on = False
+    """Diverts a shell's requests to the `runner`, from `start` to `stop`."""
 
-    def switch(self, on: bool, magic_line: str = "") -> None:
-        if on == self._on:
-            return
-        if not on:
-            self._cells.keeper.sync(final=True)
-        self._on = on
-        kernel = getattr(self._shell, "kernel", None)
-        if on:
+    def __init__(self, shell: Any) -> None:
+        self.runner = CellRunner(shell)
+        self._shell, self._on = shell, False
+        self._kernel_methods = ("do_complete", "do_inspect") if hasattr(shell, "kernel") else ()
+
+    def start(self, magic_line: str) -> None:
+        """Diverts later cells, and what follows this line of `%tfalloc` in the current one."""
+        if not self._on:
+            self._on = True
             self._shell.events.register("pre_run_cell", self._before_cell)
-            for name in _QUESTIONS if kernel else ():
-                setattr(kernel, name, self._asking_worker(name, getattr(kernel, name)))
+            for name in self._kernel_methods:
+                setattr(self._shell.kernel, name, self._asking_worker(name))
             self._divert_rest_of_cell(magic_line)
-        else:
-            self._shell.events.unregister("pre_run_cell", self._before_cell)
-            for name in _QUESTIONS if kernel else ():
-                delattr(kernel, name)
 
-    def _asking_worker(self, name: str, own: Callable[..., Any]) -> Callable[..., Any]:
+    def stop(self) -> None:
+        """Brings the values back, and runs later cells in the kernel again."""
+        if self._on:
+            self.runner.manager.release()
+            self._on = False
+            self._shell.events.unregister("pre_run_cell", self._before_cell)
+            for name in self._kernel_methods:
+                delattr(self._shell.kernel, name)
+
+    def _asking_worker(self, name: str) -> Callable[..., Any]:
+        """Returns a version of the kernel's method that asks the worker, if that is idle."""
+        in_kernel, manager = getattr(self._shell.kernel, name), self.runner.manager
+
         def answer(code: str, *details: Any) -> Any:
-            keeper, reply = self._cells.keeper, None
+            reply = None
+            # Only the kernel knows our magics' settings.
             if not code.lstrip().startswith(("%tfalloc", "%%tf_isolated")) or "\n" in code:
-                plain = [sorted(item) if isinstance(item, set) else item for item in details]
-                reply = keeper.ask(Message("ask", {"about": name, "details": [code, *plain]}))
-            keeper.settle(tell=False)
-            return reply or own(code, *details)
+                reply = manager.ask(Inspect(name, as_plain_data([code, *details])))
+            manager.commit_released()
+            return reply or in_kernel(code, *details)
 
         return answer
 
     def _before_cell(self, info: Any) -> None:
-        """Our magics at the top of a cell run in the kernel, and the rest in the worker."""
+        """Lets our magics at the top of a cell run in the kernel, and diverts the rest."""
         try:
             statements = ast.parse(self._shell.transform_cell(info.raw_cell)).body
         except Exception:
@@ -69,7 +74,7 @@ class Router:
             self._divert(_after(lines, ours[own - 1] if 0 < own <= len(ours) else -1), skip=own)
 
     def _divert_rest_of_cell(self, magic_line: str) -> None:
-        """For the cell that has just said isolate=all, which often goes on with the imports."""
+        """Diverts the cell that has just said isolate=all, which often goes on with imports."""
         lines = self._shell.history_manager.input_hist_raw[-1].splitlines(keepends=True)
         for number, line in enumerate(lines[:-1]):
             if line.startswith("%tfalloc") and line.split()[1:] == magic_line.split():
@@ -77,20 +82,24 @@ class Router:
                 return
 
     def _divert(self, code: str, skip: int) -> None:
-        """IPython hands `run_code` one statement at a time. After `skip`, the worker gets all."""
+        """Runs `code` in the worker, in place of all but the cell's first `skip` statements.
+
+        IPython hands `run_code` one statement at a time, so that is replaced until the cell ends.
+        """
         shell, original = self._shell, self._shell.run_code
         seen = 0
 
         async def run_code(code_obj: Any, result: Any = None, **options: Any) -> bool:
             nonlocal seen
             seen += 1
+            # One of those statements may have been isolate=off.
             if seen <= skip or (seen == skip + 1 and not self._on):
                 seen = min(seen, skip)
                 return bool(await original(code_obj, result, **options))
             if seen > skip + 1:
                 return False
             try:
-                self._cells.run(Cell(code, in_force(), routed=True))
+                self.runner.run_routed(code, replace(this_process.in_force(), keep=True))
             except BaseException as error:
                 if result is not None:
                     result.error_in_exec = error
@@ -108,8 +117,5 @@ class Router:
 
 
 def _after(lines: list[str], last_own: int) -> str:
-    """The cell with its lines up to `last_own` as comments, which keeps the line numbers."""
-    if last_own < 0:
-        return "".join(lines)
-    rest = "".join(lines[last_own + 1 :])
-    return "".join(f"# {line}" for line in lines[: last_own + 1]) + rest
+    """Returns the cell with its lines up to `last_own` as comments, which keeps the numbers."""
+    return "".join(f"# {line}" if at <= last_own else line for at, line in enumerate(lines))

@@ -1,1 +1,1 @@
-"""Disposable workers: how they are launched, what runs in them, and the relay to them."""
+"""Runs cells and functions in disposable worker processes. Start reading at protocol.py."""

@@ -1,18 +1,26 @@
-"""The script that starts every helper process: ``python boot.py ROLE OPTIONS``.
+"""Starts every helper process, as the script `python boot.py MODULE OPTIONS NEEDS...`.
 
 It loads this package from where the script lies, without adding that folder to the path. So the
 interpreter may be one where tfalloc_magic is not installed, and sees only its own libraries.
 """
 
-from __future__ import annotations
+from __future__ import annotations  # An older Python must get as far as the message below.
 
-import importlib
 import importlib.util
 import json
 import os
+import shlex
 import sys
+from collections.abc import Mapping, Sequence
 
-OLDEST_PYTHON = (3, 10)
+_OLDEST_PYTHON = (3, 10)
+
+
+def boot_command(
+    python: str, module: str, options: Mapping[str, object], needs: Sequence[str] = ()
+) -> list[str]:
+    """Returns the command that calls `main(**options)` in a module of this package."""
+    return [python, __file__, module, json.dumps(options), *needs]
 
 
 def _load_package() -> None:
@@ -25,26 +33,17 @@ def _load_package() -> None:
     spec.loader.exec_module(sys.modules[spec.name])
 
 
-def _require(modules: list[str]) -> None:
-    import shlex
-
-    if tuple(sys.version_info) < OLDEST_PYTHON:
+def _main(module: str, options: str, *needs: str) -> None:
+    if sys.version_info[:2] < _OLDEST_PYTHON:
         sys.exit(
             f"{sys.executable} is Python {sys.version.split()[0]}; workers need 3.10 or later."
         )
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+    _load_package()
+    if missing := [name for name in needs if importlib.util.find_spec(name) is None]:
         command = shlex.join([sys.executable, "-m", "pip", "install", *missing])
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Install with: {command}")
-
-
-def main(role: str, options: dict[str, object]) -> None:
-    needs = options.get("needs", [])
-    assert isinstance(needs, list)
-    _require([])
-    _load_package()
-    _require(needs)
-    importlib.import_module(f"tfalloc_magic.workers.{role}").main(options)
+    importlib.import_module(f"tfalloc_magic.workers.{module}").main(**json.loads(options))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]))
+    _main(*sys.argv[1:])

@@ -1,82 +1,32 @@
-"""Messages between two processes, in order, over one socket.
+"""Carries messages between two processes, in order, over one socket.
 
-A frame is a length, a JSON head and the blobs that the head lists. Descriptors ride beside it. JSON
-lets the two ends run different Python versions. The socket has no name, so nobody can connect.
+A frame is a length and a pickled message, whose descriptors are passed beside it. The socket has no
+name, so nobody else can connect.
 """
 
-from __future__ import annotations
-
 import errno
-import json
 import os
+import pickle
 import select
 import socket
 import struct
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Any
 
-from tfalloc_magic.transfer.wire.payload import Payload
+from tfalloc_magic.workers.protocol import Message
 
 _LENGTH = struct.Struct("!I")
 _READ_SIZE = 1 << 18
-_FDS_AT_ONCE = 250  # Linux takes at most 253 in one call.
-
-
-@dataclass
-class Message:
-    kind: str
-    data: dict[str, Any] = field(default_factory=dict)
-    blobs: list[bytes] = field(default_factory=list)
-    fds: list[int] = field(default_factory=list)
-    """Owned by the message until it is posted, closed or turned into a parcel."""
-
-    @classmethod
-    def carrying(cls, kind: str, parcel: Payload, **data: Any) -> Message:
-        try:
-            return cls(kind, data, [parcel.header], [os.dup(fd) for fd in parcel.fds])
-        finally:
-            parcel.close()
-
-    def parcel(self) -> Payload:
-        fds, self.fds = self.fds, []
-        return Payload(self.blobs[0], fds)
-
-    def close(self) -> None:
-        close_all(self.fds)
-
-    def encode(self) -> bytes:
-        sizes = [len(blob) for blob in self.blobs]
-        head = json.dumps([self.kind, self.data, sizes, len(self.fds)]).encode()
-        return b"".join([_LENGTH.pack(len(head)), head, *self.blobs])
-
-
-def decode(buffer: bytearray, fds: list[int]) -> Message | None:
-    """Takes the first message out of `buffer` and `fds`, if all of it has arrived."""
-    if len(buffer) < _LENGTH.size:
-        return None
-    at = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-    if len(buffer) < at:
-        return None
-    kind, data, sizes, count = json.loads(buffer[_LENGTH.size : at])
-    if len(buffer) < at + sum(sizes):
-        return None
-    message = Message(kind, data, [], fds[:count])
-    with memoryview(buffer) as view:
-        for size in sizes:
-            message.blobs.append(bytes(view[at : at + size]))
-            at += size
-    del buffer[:at], fds[:count]
-    return message
+_MAX_FDS = 250  # Linux passes at most 253 in one call. A payload has far fewer.
 
 
 def close_all(fds: list[int]) -> None:
+    """Closes the descriptors, and empties the list."""
     while fds:
         os.close(fds.pop())
 
 
 def wait_for(read: list[int], write: list[int], timeout: float | None) -> set[int]:
-    """The descriptors that are ready or closed. `select` would fail above descriptor 1023."""
+    """Returns the descriptors that are ready or closed. `select` fails above descriptor 1023."""
     poll = select.poll()
     for fd in {*read, *write}:
         poll.register(fd, select.POLLIN * (fd in read) | select.POLLOUT * (fd in write))
@@ -84,7 +34,7 @@ def wait_for(read: list[int], write: list[int], timeout: float | None) -> set[in
 
 
 class Channel:
-    """One end. Only `send` and `receive` block, so a stalled peer cannot hang a relay."""
+    """One end of a connection. Only `send` blocks, so a stalled peer cannot hang a kernel."""
 
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
@@ -94,25 +44,19 @@ class Channel:
         self.ended = False
         self._inbox = bytearray()
         self._inbox_fds: list[int] = []
-        self._outbox: deque[tuple[memoryview, list[int]]] = deque()
-
-    @property
-    def backlog(self) -> bool:
-        return bool(self._outbox)
+        self.outbox: deque[tuple[memoryview, list[int]]] = deque()
+        """What `push` has yet to send."""
 
     def post(self, message: Message) -> None:
-        """Queues the message and sends what fits now. Call `push` while there is a backlog."""
-        frame = memoryview(message.encode())
-        fds, message.fds = message.fds, []
-        while len(fds) > _FDS_AT_ONCE:
-            self._outbox.append((frame[:1], fds[:_FDS_AT_ONCE]))
-            frame, fds = frame[1:], fds[_FDS_AT_ONCE:]
-        self._outbox.append((frame, fds))
+        """Queues the message, and sends what fits now."""
+        data = pickle.dumps(message, 5)
+        self.outbox.append((memoryview(_LENGTH.pack(len(data)) + data), message.fds))
         self.push()
 
     def push(self) -> None:
-        while self._outbox:
-            frame, fds = self._outbox[0]
+        """Sends as much of the outbox as the socket takes."""
+        while self.outbox:
+            frame, fds = self.outbox[0]
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
             try:
                 sent = self._socket.sendmsg([frame], rights if fds else [], socket.MSG_NOSIGNAL)
@@ -122,16 +66,23 @@ class Channel:
                 sent = len(frame)
             close_all(fds)
             if sent == len(frame):
-                self._outbox.popleft()
+                self.outbox.popleft()
             else:
-                self._outbox[0] = (frame[sent:], fds)
+                self.outbox[0] = (frame[sent:], fds)
+
+    def send(self, message: Message) -> None:
+        """Posts the message, and waits until all of it has gone."""
+        self.post(message)
+        while self.outbox:
+            wait_for([], [self.fd], None)
+            self.push()
 
     def pull(self) -> bool:
-        """Reads what has arrived, and says whether there was anything."""
+        """Reads what has arrived into the inbox, and returns whether there was anything."""
         if self.ended:
             return False
         try:
-            data, fds, flags, _ = socket.recv_fds(self._socket, _READ_SIZE, _FDS_AT_ONCE)
+            data, fds, flags, _ = socket.recv_fds(self._socket, _READ_SIZE, _MAX_FDS)
         except BlockingIOError:
             return False
         except ConnectionError:
@@ -140,37 +91,35 @@ class Channel:
             os.set_inheritable(fd, False)
         self._inbox += data
         self._inbox_fds += fds
-        if flags & socket.MSG_CTRUNC:
+        if flags & socket.MSG_CTRUNC:  # Linux has dropped descriptors that did not fit our limit.
             self.ended = True
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self.ended = not data
         return bool(data)
 
     def take(self) -> Message | None:
-        return decode(self._inbox, self._inbox_fds)
-
-    def send(self, message: Message) -> None:
-        self.post(message)
-        while self._outbox:
-            wait_for([], [self.fd], None)
-            self.push()
-
-    def receive(self) -> Message | None:
-        """The next message, or None when the peer is gone."""
-        while (message := self.take()) is None and not self.ended:
-            wait_for([self.fd], [], None)
-            self.pull()
+        """Removes the first message from the inbox, if all of it has arrived."""
+        if len(self._inbox) < _LENGTH.size:
+            return None
+        end = _LENGTH.size + _LENGTH.unpack_from(self._inbox)[0]
+        if len(self._inbox) < end:
+            return None
+        message: Message = pickle.loads(self._inbox[_LENGTH.size : end])
+        del self._inbox[:end]
+        # The pickle has the sender's numbers for the descriptors.
+        message.fds[:] = [self._inbox_fds.pop(0) for _ in message.fds]
         return message
 
     def close(self) -> None:
+        """Closes the socket, and the descriptors of the messages that are still on their way."""
         self.ended = True
         self._socket.close()
         close_all(self._inbox_fds)
-        while self._outbox:
-            close_all(self._outbox.pop()[1])
+        while self.outbox:
+            close_all(self.outbox.pop()[1])
 
 
 def channel_pair() -> tuple[Channel, int]:
-    """This end, and the descriptor of the other."""
+    """Returns one end of a new connection, and the descriptor of the other."""
     near, far = socket.socketpair()
     return Channel(near.detach()), far.detach()

@@ -1,54 +1,63 @@
 """Shows a worker's events on this process's standard streams."""
 
-from __future__ import annotations
-
 import builtins
 import getpass
 import re
 import sys
 
+from tfalloc_magic.frontend import current_frontend
 from tfalloc_magic.settings import Settings
-from tfalloc_magic.workers.channel import Message
-from tfalloc_magic.workers.handle import Handle
+from tfalloc_magic.workers import protocol
+from tfalloc_magic.workers.handle import IMPORTING, Handle, Listener
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.output import Output
-from tfalloc_magic.workers.request import Audience
 
 _FLUSH_AFTER = 1 << 20
-IMPORTING = "Importing TensorFlow, once for all workers"
 
 
-class Console(Audience):
-    batches = False
-    """Whether the streams flush by themselves, as a Jupyter kernel's do."""
+class Console(Listener):
+    """Prints a worker's output and our notices, and answers its `input()`."""
 
     def __init__(self, settings: Settings, interrupts: Interrupts) -> None:
         self._interrupts = interrupts
+        self._in_jupyter = current_frontend() == "jupyter"
         self._output = Output(self._write, self.notice, settings.logfile, settings.tail)
         self._last_stream = "stdout"
         self._unflushed = 0
         self._at_line_start = True
-        self._waiting_for = IMPORTING  # An ordinary import says nothing either.
+        self._waiting_for = ""
 
-    def waiting(self, what: str) -> None:
-        gist = re.sub(r"[\d.]+ (s|min|h)\b", "", what)
-        if gist not in (self._waiting_for, IMPORTING):
-            self._waiting_for = gist
+    def on_wait(self, what: str) -> None:
+        """Prints each reason once. The import is not one, as an ordinary import is silent too."""
+        without_times = re.sub(r"[\d.]+ (s|min|h)\b", "", what)
+        if without_times not in (self._waiting_for, IMPORTING):
+            self._waiting_for = without_times
             self.notice(what)
 
     def notice(self, text: str) -> None:
-        self._say(f"tfalloc: {text}")
+        self._print_line(f"tfalloc: {text}")
 
-    def _say(self, line: str) -> None:
+    def on_event(self, event: protocol.Message, handle: Handle) -> None:
+        if isinstance(event, protocol.Printed):
+            self._output.write(event.stream, event.data)
+        elif isinstance(event, protocol.Prompt):
+            self._flush()
+            self._answer(event, handle)
+
+    def close(self) -> None:
+        """Shows the output that was held back, and closes the log file."""
+        self._print_tail()
+        self._output.close()
+        self._flush()
+
+    def _print_line(self, line: str) -> None:
         self._write("stderr", ("" if self._at_line_start else "\n") + f"{line}\n")
         self._flush()
 
-    def hear(self, event: Message, handle: Handle) -> None:
-        if event.kind == "output":
-            self._output.write(event.data["stream"], event.blobs[0])
-        elif event.kind == "input":
+    def _print_tail(self) -> None:
+        if text := self._output.take_tail():
+            self._write("stdout", text)
             self._flush()
-            self._answer(event, handle)
 
     def _write(self, stream: str, text: str) -> None:
         if stream != self._last_stream or self._unflushed > _FLUSH_AFTER:
@@ -60,7 +69,7 @@ class Console(Audience):
             target.write(text)
         except UnicodeEncodeError:
             target.write(text.encode("ascii", "backslashreplace").decode())
-        if not self.batches:
+        if not self._in_jupyter:  # A kernel's streams flush by themselves, in batches.
             self._flush()
 
     def _flush(self) -> None:
@@ -68,23 +77,12 @@ class Console(Audience):
             self._unflushed = 0
             getattr(sys, self._last_stream).flush()
 
-    def _answer(self, question: Message, handle: Handle) -> None:
-        ask = getpass.getpass if question.data["password"] else builtins.input
+    def _answer(self, prompt: protocol.Prompt, handle: Handle) -> None:
         try:
-            with self._interrupts.raising(only_new=True):
-                answer = {"value": ask(question.data["prompt"])}
+            with self._interrupts.raising():
+                value = (getpass.getpass if prompt.password else builtins.input)(prompt.text)
         except KeyboardInterrupt:
             return  # It has been counted, and goes to the worker like any other.
-        except Exception as error:
-            answer = {"error": type(error).__name__}
-        handle.post(Message("reply", {"id": question.data["id"], **answer}))
-
-    def _settle_tail(self) -> None:
-        if text := self._output.take_latest():
-            self._write("stdout", text)
-            self._flush()
-
-    def close(self, fate: str | None = None) -> None:
-        self._settle_tail()
-        self._output.close()
-        self._flush()
+        except Exception:  # There is no stdin, or the frontend does not support it.
+            value = None
+        handle.post(protocol.Reply(prompt.id, value))

@@ -1,16 +1,15 @@
-"""Why a worker ended or ran out of something, in words."""
-
-from __future__ import annotations
+"""Explains why a worker ended or ran out of something."""
 
 import errno
-import json
 import re
 import signal
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.shares.limits import thread_failure_advice
 from tfalloc_magic.shares.plan import Plan
-from tfalloc_magic.workers.channel import Message
+from tfalloc_magic.workers.protocol import ErrorReport, Exited
 
 _CAUSES = {
     "SIGKILL": "Most likely the host ran out of memory, or someone killed it. "
@@ -33,84 +32,68 @@ _OUT_OF_GPU_MEMORY = re.compile(
 )
 
 
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
-
-
-def _by_signal(number: int, advice: str | None = None) -> str:
-    name = _signal_name(number)
+def _killed_by(number: int, advice: str | None = None) -> str:
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
     return f"was killed by {name} (signal {number}). {advice or _CAUSES.get(name, '')}".rstrip()
 
 
-def _template_end(event: Message) -> tuple[int | None, str]:
-    """The template's exit code, as its warden reports it, and the end of its log."""
-    try:
-        code, log = json.loads(event.data["log"])
-    except ValueError:
-        return None, event.data["log"]
-    return code, log.strip()
-
-
-def advice_for(text: str, plan: Plan) -> str | None:
-    """What to do about an error or a log that shows a limit was reached."""
+def _advice_for(text: str, plan: Plan) -> str | None:
     if plan.on_gpu and _OUT_OF_GPU_MEMORY.search(text):
         return plan.out_of_memory_advice()
     return thread_failure_advice(text)
 
 
-def advice_for_error(error: dict[str, Any], plan: Plan) -> str | None:
-    return advice_for(f"{error['ename']}: {error['evalue']}", plan)
+def advice_for_error(error: ErrorReport, plan: Plan) -> str | None:
+    """Returns what to do about an error of the user's code, if it shows that a limit was hit."""
+    return _advice_for(f"{error.name}: {error.text}", plan)
 
 
-def explain(event: Message, plan: Plan, recent_errors: str) -> str:
-    """For the `exit` event of a worker that was at work."""
-    if "reason" in event.data:
-        return str(event.data["reason"])
-    code = event.data["code"]
-    advice = advice_for(recent_errors, plan)
+def explain(event: Exited, plan: Plan, recent_errors: str) -> str:
+    """Explains the end of a worker that had started. `recent_errors` is the end of its stderr."""
+    if event.reason:
+        return event.reason
+    code, advice = event.code, _advice_for(recent_errors, plan)
     if code is None:
         return "The worker was killed by SIGKILL, because the template that it came from ended."
-    if code >= 0 and event.data["crash"]:
-        return f"The worker failed outside your code. {advice or ''}\n{event.data['crash']}"
+    if code >= 0 and event.log:
+        return f"The worker failed outside your code. {advice or ''}\n{event.log}"
     if code >= 0:
         return (
             f"The worker exited with code {code}. {advice or 'Something called os._exit or exit.'}"
         )
-    own_doing = -code in (signal.SIGABRT, signal.SIGSEGV)
-    text = f"The worker {_by_signal(-code, advice if own_doing else None)}"
-    if frame := re.search(r'File "(.*)", line (\d+) in (.*)', event.data["crash"]):
+    # What the worker printed explains a signal only if that came from within.
+    crashed = -code in (signal.SIGABRT, signal.SIGSEGV)
+    text = f"The worker {_killed_by(-code, advice if crashed else None)}"
+    if frame := re.search(r'File "(.*)", line (\d+) in (.*)', event.log):  # From faulthandler.
         place = "the cell" if "ipykernel_" in frame[1] else frame[1]
         inside = "" if frame[3] == "<module>" else f", in {frame[3]}"
         text += f" It was at line {frame[2]} of {place}{inside}."
     return text
 
 
-def refused(event: Message) -> bool:
-    """Whether a template gave up by itself, so that another would too."""
-    return event.data["code"] is None and _template_end(event)[0] in (1, 2)
-
-
-def explain_start(event: Message) -> str:
-    """For the `exit` event of a worker that never became ready."""
-    code, log = event.data["code"], event.data.get("crash", "")
-    if code is None:
-        code, log = _template_end(event)
-        if code is not None and code > 128:
-            code = 128 - code
+def explain_start(event: Exited) -> str:
+    """Explains the end of a worker that never became ready."""
+    code, log = event.code, event.log.strip()
+    if code is None and (event.template_status or 0) > 128:  # A signal, as a shell reports it.
+        code = 128 - (event.template_status or 0)
     if code is not None and code < 0:
-        log = f"It {_by_signal(-code)}\n{log}"
+        log = f"It {_killed_by(-code)}\n{log}"
     advice = thread_failure_advice(log)
     return "\n".join(filter(None, [f"The worker could not start. {log}".strip(), advice]))
 
 
-def explain_own(error: OSError) -> str:
-    """For a system call that failed on our side."""
-    advice = {
-        errno.EMFILE: "Close some files, or raise the limit with ulimit -n.",
-        errno.ENOSPC: "Free some space, or point TMPDIR at another disk.",
-        errno.ENOMEM: "The host is short of memory.",
-    }.get(error.errno or 0) or thread_failure_advice(f"fork failed: {error}")
-    return f"Could not work with the worker: {error}. {advice or ''}".rstrip()
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """Turns a failed system call on the owner's side into a WorkerError with advice."""
+    try:
+        yield
+    except WorkerError:  # A timeout is an OSError too.
+        raise
+    except OSError as error:
+        advice = {
+            errno.EMFILE: "Close some files, or raise the limit with ulimit -n.",
+            errno.ENOSPC: "Free some space, or point TMPDIR at another disk.",
+            errno.ENOMEM: "The host is short of memory.",
+        }.get(error.errno or 0) or thread_failure_advice(f"fork failed: {error}")
+        text = f"Could not work with the worker: {error}. {advice or ''}".rstrip()
+        raise WorkerError(text) from error

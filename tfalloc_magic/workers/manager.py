@@ -1,183 +1,149 @@
-"""The notebook's one cell worker: who may use it now, and how it ends when it has been kept.
-
-Between cells a kept worker belongs to a `Watch` thread. That thread never touches the notebook's
-variables: what it collects waits here until the main thread calls `settle`.
-"""
-
-from __future__ import annotations
+"""Owns a notebook's one cell worker: starts it, and lets one thread at a time use it."""
 
 import threading
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from tfalloc_magic.errors import TfallocError
-from tfalloc_magic.ipython.relay import Relay
 from tfalloc_magic.settings import Settings
-from tfalloc_magic.workers import exit_reasons
-from tfalloc_magic.workers.channel import Message
-from tfalloc_magic.workers.interrupts import Interrupts, deferred
-from tfalloc_magic.workers.request import Attendance, Stopped
-from tfalloc_magic.workers.session import Resident, Watch
+from tfalloc_magic.shares.limits import nproc_warning
+from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.workers import protocol
+from tfalloc_magic.workers.console import Console
+from tfalloc_magic.workers.handle import Listener
+from tfalloc_magic.workers.interrupts import Interrupts, uninterrupted
+from tfalloc_magic.workers.launchers.launch import launch
+from tfalloc_magic.workers.request import PendingRequest, Stopped
+from tfalloc_magic.workers.session import DEFAULT_IDLE, WorkerSession
 
 
-class Keeper:
-    def __init__(self, shell: Any) -> None:
-        self.resident: Resident | None = None
-        self._shell = shell
-        self._turn = threading.RLock()
-        self._depth = 0
-        self._watch: Watch | None = None
-        self._parked: tuple[Resident, Message] | None = None
-        self._news: list[str] = []
+class WorkerManager:
+    """Keeps the latest `WorkerSession` of a namespace. `new_listener` serves it between cells."""
+
+    def __init__(
+        self, namespace: dict[str, Any], new_listener: Callable[[Interrupts], Console]
+    ) -> None:
+        self._namespace, self._new_listener = namespace, new_listener
+        self._latest: WorkerSession | None = None
+        self._lock = threading.RLock()
+        self._in_use = False
+        self._warned_of_nproc = False
+
+    @property
+    def session(self) -> WorkerSession | None:
+        """The session whose worker is alive, if there is one."""
+        return self._latest if self._latest and self._latest.alive else None
 
     @contextmanager
-    def turn(self) -> Iterator[Interrupts]:
-        """Takes the worker from its watch, with interrupts counted and not raised."""
-        with self._turn, Interrupts().counting() as interrupts:
-            self._depth += 1
+    def using(self) -> Iterator[Interrupts]:
+        """Gives this thread the worker for the block, in which interrupts are only counted.
+
+        Blocks may nest, as when a cell runs `%tfalloc`. A worker that is left is then idle.
+        """
+        with self._lock, Interrupts().counting() as interrupts:
+            nested, self._in_use = self._in_use, True
             try:
-                if self._watch:
-                    self._watch.stop()
-                    self._watch = None
+                if self._latest:
+                    self._latest.wake()
                 yield interrupts
             finally:
-                self._depth -= 1
-                if self.resident and not self._depth:
-                    self._watch = Watch(self.resident, self._relay(Interrupts()), self._ended)
+                self._in_use = nested
+                if self.session and not nested:
+                    self.session.watch(self._new_listener(Interrupts()))
 
-    def _relay(self, interrupts: Interrupts) -> Relay:
-        return Relay(self._shell, Settings(), interrupts, self.to_worker)
+    def session_for(
+        self, settings: Settings, listener: Listener, interrupts: Interrupts
+    ) -> WorkerSession:
+        """Returns the kept session if it suits a cell with these settings, or else a new one."""
+        if kept := self.session:
+            request, notices = PendingRequest(kept.handle, listener, interrupts), []
+            if not kept.suits(settings):
+                notices = kept.release(request)
+            elif kept.unreturned and settings.outputs is not None:
+                notices = kept.fetch(request)  # Or `out=` would hold back earlier cells' values.
+            for text in notices:
+                listener.notice(text)
+        session = self.session or self._start(settings, listener, interrupts)
+        session.idle_limit = DEFAULT_IDLE if settings.idle is None else settings.idle
+        return session
 
-    @contextmanager
-    def guarding(self, attendance: Attendance) -> Iterator[None]:
-        """If the block fails, the worker goes, and the error says what went with it."""
-        resident = self.resident
-        assert resident is not None
-        try:
-            yield
-        except BaseException as error:
-            if attendance.refused and resident.cells:
-                raise  # A kept worker is still well, and may hold the only copy of some values.
-            losses = resident.losses()
-            self.drop()
-            traceback.clear_frames(error.__traceback__)  # They may hold large values.
-            if isinstance(error, TfallocError | Stopped):
-                raise type(error)(f"{error}\n{losses}") from None
-            raise
+    def _start(
+        self, settings: Settings, listener: Listener, interrupts: Interrupts
+    ) -> WorkerSession:
+        handle = launch(settings, listener, interrupts)
+        self._latest = WorkerSession(handle, settings, self._namespace)
+        if handle.plan.note and this_process.is_news(handle.plan.note):
+            listener.notice(handle.plan.note if handle.plan.on_gpu else handle.plan.describe())
+        if not self._warned_of_nproc and (warning := nproc_warning()):
+            self._warned_of_nproc = True
+            listener.notice(warning)
+        return self._latest
 
-    def drop(self) -> None:
-        resident, self.resident = self.resident, None
-        if resident:
-            resident.link.let_go()
-            resident.handle.close()
-
-    def bring_back(
-        self, attendance: Attendance, final: bool, only: tuple[str, ...] | None = None
-    ) -> list[str]:
-        """Updates the notebook from the worker. If this is `final`, the worker is gone after it."""
-        resident = self.resident
-        assert resident is not None
-        with self.guarding(attendance):
-            notices = resident.commit(resident.collect(attendance, final, only))
-        if final:
-            self.resident = None
-            attendance.dismiss()
-        return notices
-
-    def sync(self, final: bool) -> bool:
-        """`bring_back` between cells. Says whether there was a worker."""
-        with self.turn() as interrupts:
-            self.settle(tell=True)
-            if not self.resident:
-                return False
-            relay = self._relay(interrupts)
-            attendance = Attendance(self.resident.handle, relay, interrupts)
-            for text in self.bring_back(attendance, final):
-                relay.notice(text)
-            return True
+    def release(self) -> bool:
+        """Brings the kept worker's values back and ends it. Returns whether there was one."""
+        return self._between_cells(WorkerSession.release)
 
     def refresh(self) -> None:
-        """Makes the notebook's variables current, and leaves the worker running."""
-        if self.resident and self.resident.unreturned:
-            self.sync(final=False)
+        """Brings the notebook's variables up to date, and leaves the worker running."""
+        if self.session and self.session.unreturned:
+            self._between_cells(WorkerSession.fetch)
 
-    def set_idle(self, idle: float | None) -> None:
-        with self.turn():
-            if self.resident and idle is not None:
-                self.resident.idle = idle
-
-    def _ended(self, event: Message | None) -> bool:
-        """On the watch's thread."""
-        resident = self.resident
-        assert resident is not None
-        if event and event.kind == "exit":
-            self._died(exit_reasons.explain(event, resident.handle.plan, ""))
-            return True
-        interrupts = Interrupts()
-        attendance = Attendance(resident.handle, self._relay(interrupts), interrupts)
-        try:
-            busy = Message("ask", {"about": "tasks"})
-            if event is None and attendance.request(busy, "answer").data["answer"]:
-                resident.idle = max(resident.idle, 1)
+    def _between_cells(self, action: Callable[[WorkerSession, PendingRequest], list[str]]) -> bool:
+        with self.using() as interrupts:
+            self.report()
+            if not (session := self.session):
                 return False
-            self._parked = (resident, resident.collect(attendance, final=True))
-        except (TfallocError, OSError) as error:
-            if attendance.refused:
-                self._news[:] = [f"The idle worker was not released: {error}"]
-                resident.idle = max(resident.idle, 60)
-                return False
-            self._died(str(error))
+            listener = self._new_listener(interrupts)
+            for text in action(session, PendingRequest(session.handle, listener, interrupts)):
+                listener.notice(text)
             return True
-        attendance.dismiss()
-        self.resident = None
-        return True
 
-    def _died(self, reason: str) -> None:
-        assert self.resident is not None
-        self._news.append(f"{reason} {self.resident.losses()}")
-        self.drop()
+    def set_idle_limit(self, seconds: float | None) -> None:
+        """Starts the idle timer again, with a new limit if one is given."""
+        with self.using():
+            if self.session and seconds is not None:
+                self.session.idle_limit = seconds
 
-    def settle(self, tell: bool) -> None:
-        """Takes in what was parked while the notebook was idle, and if asked, gives the news."""
-        with deferred():
-            parked, self._parked = self._parked, None
-            if parked:
-                resident, values = parked
-                try:
-                    self._news += resident.commit(values)
-                except (TfallocError, OSError) as error:
-                    self._news.append(f"{error} {resident.losses()}")
-        while tell and self._news:
-            self._relay(Interrupts()).notice(self._news.pop(0))
+    def commit_released(self) -> None:
+        """Puts the values of an idle release in the notebook."""
+        if self._latest:
+            with uninterrupted():
+                self._latest.commit_released()
 
-    def ask(self, question: Message) -> Any:
-        """The answer of the kept worker. None if there is none, or if it is at work."""
-        if not self._turn.acquire(timeout=0.2):
+    def report(self) -> None:
+        """Does `commit_released`, and shows what has happened since the last cell."""
+        self.commit_released()
+        while self._latest and self._latest.news:
+            self._new_listener(Interrupts()).notice(self._latest.news.pop(0))
+
+    def ask(self, question: protocol.Message) -> Any:
+        """Returns the kept worker's answer, or None if there is no worker or it is at work."""
+        if not self._lock.acquire(timeout=0.2):
             return None
         try:
-            if self._depth:
-                return None
-            with self.turn() as interrupts:
-                if not self.resident:
-                    return None
-                relay = self._relay(interrupts)
-                attendance = Attendance(self.resident.handle, relay, interrupts)
-                try:
-                    with self.guarding(attendance):
-                        answer = attendance.request(question, "answer").data["answer"]
-                except (TfallocError, Stopped) as error:
-                    self._news.append(str(error))
-                    return None
-                relay.close()
-                if attendance.release_asked:
-                    self.sync(final=True)
-                return answer
+            return None if self._in_use else self._ask(question)
         finally:
-            self._turn.release()
+            self._lock.release()
 
-    def to_worker(self, message: Message) -> None:
-        """A widget's message. The browser waits for the output that it causes, and so do we."""
-        with self._turn:
-            self.ask(message)
+    def _ask(self, question: protocol.Message) -> Any:
+        with self.using() as interrupts:
+            if not (session := self.session):
+                return None
+            request = PendingRequest(
+                session.handle, listener := self._new_listener(interrupts), interrupts
+            )
+            try:
+                answer = session.ask(request, question)
+            except (TfallocError, Stopped) as error:
+                session.news.append(str(error))
+                return None
+            listener.close()
+            if request.release_wanted:
+                self.release()
+            return answer
+
+    def forward(self, event: protocol.CommEvent) -> None:
+        """Passes on a widget's message. The browser waits for its output, so this waits too."""
+        with self._lock:
+            self.ask(event)

@@ -1,14 +1,15 @@
-"""Where a worker's printed output goes: onward, into a log file, or into a bounded tail."""
-
-from __future__ import annotations
+"""Sends what a worker prints onward, into a log file, or into a bounded tail."""
 
 import codecs
+from collections import defaultdict
 from collections.abc import Callable
 
 from tfalloc_magic.logs import LogFile, Tail
 
 
 class Output:
+    """Applies `logfile` and `tail`. With no tail, `show(stream, text)` gets everything."""
+
     def __init__(
         self,
         show: Callable[[str, str], None],
@@ -16,46 +17,44 @@ class Output:
         logfile: str | None,
         tail: int | None,
     ) -> None:
-        """`show(stream, text)` gets everything, unless there is a `tail`."""
-        self._show = show
+        self._show, self._tail_lines = show, tail
         self._log = LogFile(logfile, tail, warn) if logfile else None
-        self._lines = tail
-        self._tail = None if tail is None else Tail(tail)
-        self._decoders: dict[str, codecs.IncrementalDecoder] = {}
-        self.changed = False
+        self._tail = Tail(tail) if tail else None
+        # One for each stream, since a read may end in the middle of a character.
+        self._decoders: dict[str, codecs.IncrementalDecoder] = defaultdict(
+            lambda: codecs.getincrementaldecoder("utf-8")("replace")
+        )
+        self.tail_changed = False
 
     def write(self, stream: str, data: bytes) -> None:
-        if self._log:
-            self._log.write(data)
+        """Takes bytes that the worker wrote to "stdout" or "stderr"."""
+        self.log(data)
         if self._tail:
             self._tail.write(data)
-            self.changed = True
-            return
-        if stream not in self._decoders:  # A read may end in the middle of a character.
-            self._decoders[stream] = codecs.getincrementaldecoder("utf-8")("replace")
-        if text := self._decoders[stream].decode(data):
+            self.tail_changed = True
+        elif text := self._decoders[stream].decode(data):
             self._show(stream, text)
 
-    def log_only(self, text: str) -> None:
-        """For a traceback, which the cell shows in its own way."""
+    def log(self, data: bytes) -> None:
+        """Writes to the log file alone."""
         if self._log:
-            self._log.write(text.encode(errors="replace"))
+            self._log.write(data)
 
-    def latest(self) -> str:
-        self.changed = False
+    def read_tail(self) -> str:
+        """Returns the latest lines, after the number of those that were dropped."""
+        self.tail_changed = False
         if not self._tail:
             return ""
         dropped = self._tail.dropped
         return (f"[{dropped:,} earlier lines dropped]\n" if dropped else "") + self._tail.text()
 
-    def take_latest(self) -> str:
-        """The tail so far. What is written afterwards starts a new one."""
-        text = self.latest()
-        if self._lines is not None:
-            self._tail = Tail(self._lines)
+    def take_tail(self) -> str:
+        """Returns the same, and starts a new tail."""
+        text = self.read_tail()
+        self._tail = Tail(self._tail_lines) if self._tail_lines else None
         return text
 
     def close(self) -> None:
+        """Finishes the log file."""
         if self._log:
             self._log.close()
-            self._log = None

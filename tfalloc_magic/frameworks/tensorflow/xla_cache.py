@@ -1,9 +1,7 @@
-"""One cache of compiled XLA programs for all of a user's workers.
+"""Keeps one cache of compiled XLA programs for all of a user's workers.
 
 Without it, each new worker compiles the same model again.
 """
-
-from __future__ import annotations
 
 import hashlib
 import os
@@ -20,11 +18,15 @@ _AUTOTUNE_SINCE = (2, 19)  # An XLA that does not know a flag aborts.
 
 
 def cache_home() -> Path:
+    """Returns this package's folder in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "tfalloc")
 
 
 def use(hardware: str) -> None:
-    """In a worker, before it lists devices. Programs are kept apart by `hardware` and version."""
+    """Points XLA at the cache, unless the user has one. Call it before devices are listed.
+
+    Programs are kept apart by `hardware`, host and version.
+    """
     version = getattr(sys.modules.get("tensorflow"), "__version__", None)
     if not version or _DIRECTORY_FLAG in os.environ.get("TF_XLA_FLAGS", ""):
         return
@@ -56,6 +58,7 @@ def _has_room(root: Path) -> bool:
 
 
 def _add_flags(name: str, flags: str) -> None:
+    """Appends to a variable of flags."""
     given = os.environ.get(name, "").strip()
     if not given or given.startswith("--"):  # Anything else is the name of a file of flags.
         os.environ[name] = f"{given} {flags}".strip()

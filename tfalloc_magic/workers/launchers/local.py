@@ -1,6 +1,4 @@
-"""Starting a worker on this machine: its GPU, a fork of the right template, and the handshake."""
-
-from __future__ import annotations
+"""Starts a worker on this machine: reserves its share, and forks the right template."""
 
 import os
 import re
@@ -9,30 +7,41 @@ from contextlib import suppress
 from pathlib import Path
 
 from tfalloc_magic.errors import WorkerError
-from tfalloc_magic.settings import Settings
+from tfalloc_magic.frontend import Frontend
+from tfalloc_magic.settings import Scope, Settings
 from tfalloc_magic.shares.environment import MASK
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.shares.reservations import claim_for_worker
-from tfalloc_magic.workers import exit_reasons
-from tfalloc_magic.workers.channel import Message
-from tfalloc_magic.workers.console import IMPORTING
-from tfalloc_magic.workers.handle import WORKER_SETTINGS, LocalHandle
+from tfalloc_magic.workers import exit_reasons, protocol
+from tfalloc_magic.workers.handle import Listener
 from tfalloc_magic.workers.interrupts import Interrupts
-from tfalloc_magic.workers.launchers.templates import Cards, Recipe, environment_for, template_for
-from tfalloc_magic.workers.request import Audience, failure
+from tfalloc_magic.workers.launchers.handshake import await_ready
+from tfalloc_magic.workers.launchers.local_handle import LocalHandle
+from tfalloc_magic.workers.launchers.templates import TemplateKey, environment_for, template_for
+
+_TRIES = 3
+_GAVE_UP = (1, 2)
+"""The statuses with which a template ends by itself, as when a library is missing."""
 
 
 def launch_here(
-    settings: Settings, audience: Audience, interrupts: Interrupts, front: str, spare: bool = True
+    settings: Settings, listener: Listener, interrupts: Interrupts, frontend: Frontend
 ) -> LocalHandle:
-    recipe = Recipe.of(settings, front)
-    with template_for(recipe, settings):
+    """Returns a worker that is ready. Its share is reserved until it is closed."""
+    key = TemplateKey.of(settings, frontend)
+    with template_for(key, settings):
         pass  # It can import TensorFlow while we queue for the GPU.
     claim = claim_for_worker(
-        settings, on_wait=audience.waiting, cancelled=lambda: bool(interrupts.count)
+        settings, on_wait=listener.on_wait, cancelled=lambda: interrupts.requested
     )
     try:
-        handle = _start_one(recipe, settings, claim.plan, audience, interrupts, spare)
+        # A spare or a template may have ended while it waited, which costs only another try.
+        for tries_left in reversed(range(_TRIES)):
+            handle = _fork(key, settings, claim.plan)
+            if not (ended := await_ready(handle, listener, interrupts)):
+                break
+            if ended.template_status in _GAVE_UP or not tries_left:
+                raise WorkerError(exit_reasons.explain_start(ended))
     except BaseException:
         claim.release()
         raise
@@ -41,75 +50,21 @@ def launch_here(
     return handle
 
 
-def _start_one(
-    recipe: Recipe,
-    settings: Settings,
-    plan: Plan,
-    audience: Audience,
-    interrupts: Interrupts,
-    spare: bool,
-) -> LocalHandle:
-    """A spare or a template may have ended while it waited, which costs only another try."""
-    hardware, wanted = _hardware(plan), environment_for(settings)
-    cards = Cards(wanted.get(MASK) if plan.mask is None else plan.mask, hardware)
-    tries_left = 3
-    while True:
-        tries_left -= 1
-        with template_for(recipe, settings) as template:
-            was_used = template.used
-            handle = template.take(cards)
-        try:
-            changed = [name for name, _ in wanted.items() ^ template.environment.items()]
-            start = {
-                "environment": {name: wanted.get(name) for name in [*changed, MASK]},
-                "cwd": _working_folder(),
-                "argv": [str(word) for word in sys.argv],
-                "umask": _umask(),
-                "sys_path": recipe.sys_path(),
-                "plan": plan.to_json(),
-                "cache": hardware,
-                "batch_floods": settings.tail is not None,
-                "settings": settings.pick(WORKER_SETTINGS).words(),
-            }
-            handle.plan = plan
-            handle.post(Message("start", start))
-            ended = _await_ready(handle, audience, interrupts, first=not was_used)
-        except BaseException:
-            handle.close()
-            raise
-        if ended is None:
-            if spare:
-                template.make_spare(cards if plan.on_gpu else None)
-            return handle
-        handle.close()
-        if exit_reasons.refused(ended) or not tries_left:
-            raise WorkerError(exit_reasons.explain_start(ended))
-
-
-def _await_ready(
-    handle: LocalHandle, audience: Audience, interrupts: Interrupts, first: bool
-) -> Message | None:
-    """Returns the `exit` event if the worker ended instead."""
-    while True:
-        interrupts.check()
-        event = handle.next_event(0.1)
-        if event is None:
-            if first and not handle.pid:
-                audience.waiting(IMPORTING)
-        elif event.kind == "hello":
-            handle.pid, handle.python = event.data["pid"], tuple(event.data["python"])
-        elif event.kind == "ready":
-            return None
-        elif event.kind == "exit":
-            return event
-        elif event.kind == "failed":
-            raise failure(event)
-        else:
-            audience.hear(event, handle)
-
-
-def _hardware(plan: Plan) -> str:
-    return ",".join(sorted({grant.name for grant in plan.grants}))
+def _fork(key: TemplateKey, settings: Settings, plan: Plan) -> LocalHandle:
+    """Takes a worker from the template, and sends it `Start`."""
+    wanted = environment_for(settings)
+    hardware = ",".join(sorted({grant.name for grant in plan.grants}))
+    devices = protocol.Devices(wanted.get(MASK) if plan.mask is None else plan.mask, hardware)
+    surroundings = _working_folder(), [str(word) for word in sys.argv], _umask(), key.sys_path()
+    with template_for(key, settings) as template:
+        handle = template.take(devices)
+    handle.prepare_next = lambda: template.make_spare(devices if plan.on_gpu else None)
+    # A spare has set the mask by itself, so that is always sent.
+    changed = {MASK, *(name for name, _ in wanted.items() ^ template.environment.items())}
+    environment = {name: wanted.get(name) for name in changed}
+    own = settings.pick([*Scope.WORKER.keys, "tail"])
+    handle.post(protocol.Start(environment, *surroundings, hardware, plan, own))
+    return handle
 
 
 def _working_folder() -> str:
@@ -120,7 +75,7 @@ def _working_folder() -> str:
 
 
 def _umask() -> int:
-    """`os.umask` reads only by writing, which would race with other threads."""
+    """Returns the umask. `os.umask` reads only by writing, which races with other threads."""
     with suppress(OSError):
         if found := re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes()):
             return int(found[1], 8)

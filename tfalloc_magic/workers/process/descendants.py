@@ -1,10 +1,8 @@
-"""Keeping hold of descendants, so that none outlives its owner.
+"""Keeps hold of descendants, so that none outlives its owner.
 
 A subreaper inherits the orphans below it. It can therefore end a whole tree by killing only its
 own children, whose ids cannot be reused before it reaps them.
 """
-
-from __future__ import annotations
 
 import ctypes
 import os
@@ -22,19 +20,23 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
-def adopt_orphans() -> None:
+def become_subreaper() -> None:
+    """Makes this process the parent of every orphan below it."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def signal_on_parent_death(parent: int, number: int) -> None:
-    """Linux watches the thread that forked us, so the parent must fork from its main thread."""
+    """Has this process signalled when its parent ends, or now if that has already happened.
+
+    Linux watches the thread that forked us, so the parent must fork from its main thread.
+    """
     _prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:
         os.kill(os.getpid(), number)
 
 
 def children(pid: int) -> list[int]:
-    """Threads may come and go during the call; their children move to a thread that stays."""
+    """Returns the children of all of a process's threads."""
     tasks = Path(f"/proc/{pid}/task")
     found: list[int] = []
     if (tasks / str(pid) / "children").exists():
@@ -43,6 +45,7 @@ def children(pid: int) -> list[int]:
                 with suppress(OSError):
                     found += map(int, (task / "children").read_text().split())
         return found
+    # Linux may be built without that file.
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, IndexError):
             if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == pid:
@@ -51,17 +54,17 @@ def children(pid: int) -> list[int]:
 
 
 def family(pid: int) -> list[int]:
-    """The process and its descendants."""
+    """Returns the process and its descendants."""
     members = [pid]
     for member in members:
         members += children(member)
     return members
 
 
-def end_children(spare: Container[int] = ()) -> None:
-    """Kills and reaps each child that is not spared, and then the orphans that this leaves."""
+def end_children(keep: Container[int] = ()) -> None:
+    """Kills and reaps each child but those to `keep`, and then the orphans that this leaves."""
     untouchable: set[int] = set()
-    while doomed := {pid for pid in children(os.getpid()) if pid not in spare} - untouchable:
+    while doomed := {pid for pid in children(os.getpid()) if pid not in keep} - untouchable:
         for pid in doomed:
             try:
                 os.kill(pid, signal.SIGKILL)
@@ -73,7 +76,7 @@ def end_children(spare: Container[int] = ()) -> None:
 
 
 class ChildAlarm:
-    """`fd` becomes readable when a child ends or SIGTERM arrives."""
+    """A descriptor, `fd`, that becomes readable when a child ends or SIGTERM arrives."""
 
     _SIGNALS = (signal.SIGCHLD, signal.SIGTERM)
 
@@ -85,10 +88,11 @@ class ChildAlarm:
             signal.signal(number, lambda *_: None)
 
     def says_stop(self) -> bool:
-        """Silences the alarm, which must be ringing."""
+        """Empties `fd`, which must be readable, and returns whether SIGTERM has arrived."""
         return signal.SIGTERM in os.read(self.fd, 4096)
 
     def close(self) -> None:
+        """Gives the signals their default actions again."""
         signal.set_wakeup_fd(-1)
         os.close(self._bell)
         os.close(self.fd)

@@ -1,10 +1,8 @@
-"""The worker's IPython: ipykernel's own kernel and shell, with the channel in place of sockets.
+"""Runs cells in a worker, with ipykernel's own kernel and shell on the channel in place of ZeroMQ.
 
 So displays, widgets, magics and tracebacks need no second implementation. No thread or socket is
 made, which lets the template build the shell once, before it forks.
 """
-
-from __future__ import annotations
 
 import asyncio
 import builtins
@@ -16,14 +14,13 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from ipykernel.compiler import XCachingCompiler
 from ipykernel.ipkernel import IPythonKernel
-from ipykernel.zmqshell import ZMQInteractiveShell
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult
 from IPython.core.profiledir import ProfileDir
@@ -31,81 +28,47 @@ from IPython.paths import get_ipython_dir
 from jupyter_client.session import Session
 from traitlets.config import Config
 
-from tfalloc_magic.workers import running, shell_state
-from tfalloc_magic.workers.channel import Message
+from tfalloc_magic.frontend import Frontend
+from tfalloc_magic.ipython_compat.shell import QuietShell
+from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.interrupts import Interrupts
-
-if TYPE_CHECKING:
-    from tfalloc_magic.workers.process.worker import Worker
-
-
-_Variables = dict[contextvars.ContextVar[Any], Any]
+from tfalloc_magic.workers.process import running
+from tfalloc_magic.workers.shell_state import KERNEL_MAGICS, WorkerShellState
 
 
 class _Compiler(XCachingCompiler):
-    folder = ""
+    folder = "/tmp"
 
     def get_code_name(self, raw_code: str, code: str, number: int) -> str:
-        """The same name in every worker, so that reruns do not pile up in the line cache."""
+        """Names a cell alike in every worker, so that reruns do not pile up in the line cache."""
         digest = hashlib.sha256(code.encode(errors="replace")).hexdigest()[:12]
         return os.path.join(self.folder, f"{digest}.py")
-
-
-class _InteractiveShell(ZMQInteractiveShell):
-    held: list[tuple[Any, Any, list[str] | None]] | None = None
-    """Errors that may be the one that ends the cell. The kernel shows that one, by raising it."""
-
-    def _ends_the_cell(self, error: BaseException) -> bool:
-        result = self.displayhook.exec_result
-        return not self.call_pdb and (result is None or result.error_in_exec is error)
-
-    def _showtraceback(self, etype: Any, evalue: Any, stb: Any) -> None:
-        if self.held is not None and self._ends_the_cell(evalue):
-            self.held.append((etype, evalue, stb))
-        else:
-            super()._showtraceback(etype, evalue, stb)  # type: ignore[no-untyped-call]
-
-    def show_usage_error(self, exc: Any) -> None:
-        if self.held is not None and self._ends_the_cell(exc):
-            self.held.append((type(exc), exc, None))
-        else:
-            super().show_usage_error(exc)  # type: ignore[no-untyped-call]
-
-    def enable_gui(self, gui: Any = None) -> None:
-        """`%matplotlib` calls this. A worker runs no GUI's loop between cells."""
-
-    @contextmanager
-    def _tee(self, channel: Any) -> Iterator[None]:
-        """IPython 9 keeps a copy of all output. The kernel has one; a second would only grow."""
-        yield
-
-    def _format_exception_for_storage(self, exception: Any, *_: Any, **__: Any) -> dict[str, Any]:
-        """Likewise, and formatting a traceback twice is slow."""
-        return {**running.summary(exception), "traceback": []}
-
-
-# rich, pandas and others know a notebook by this name.
-_InteractiveShell.__name__ = ZMQInteractiveShell.__name__
 
 
 class _Socket:
     """Stands where ipykernel expects its IOPub socket."""
 
     def __init__(self) -> None:
-        self.send: Callable[[Message], None] = lambda message: None
+        self.send: Callable[[protocol.Message], None] = lambda message: None
 
     def send_multipart(self, frames: list[Any], **_: Any) -> None:
-        header, _parent, metadata, content, *buffers = frames[frames.index(b"<IDS|MSG>") + 2 :]
-        blobs = [bytes(blob) for blob in (content, metadata, *buffers)]
-        self.send(Message("jupyter", {"type": json.loads(header)["msg_type"]}, blobs))
+        signed = map(bytes, frames[frames.index(b"<IDS|MSG>") + 1 :])
+        _signature, header, _parent, metadata, content, *buffers = signed
+        self.send(protocol.Published(json.loads(header)["msg_type"], content, metadata, buffers))
 
 
 class Shell:
-    def __init__(self, front: str, owner: int) -> None:
-        _Compiler.folder = os.path.join(_temporary_folder(), f"ipykernel_{owner}")
-        if front == "jupyter":
-            os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
+    """A worker's IPython. It looks to libraries like that of the owner's `frontend`."""
+
+    def __init__(self, frontend: Frontend, owner: int) -> None:
+        with suppress(OSError):  # No folder is usable. Only its name is needed.
+            _Compiler.folder = tempfile.gettempdir()
+        _Compiler.folder += f"/ipykernel_{owner}"
         self._socket = _Socket()
+        # rich, pandas and others know a notebook by the name of the shell's class.
+        QuietShell.__name__ = "ZMQInteractiveShell"
+        if frontend == "jupyter":
+            os.environ.setdefault("MPLBACKEND", "module://matplotlib_inline.backend_inline")
         # The debugger needs sockets of its own, and importing it takes a third of a second.
         sys.modules["debugpy"] = None  # type: ignore[assignment]
         self._kernel: Any = IPythonKernel.instance(
@@ -114,143 +77,158 @@ class Shell:
             iopub_socket=self._socket,
             log=logging.getLogger("tfalloc_magic.worker"),
             profile_dir=ProfileDir.create_profile_dir_by_name(get_ipython_dir()),
-            shell_class=_InteractiveShell,
+            shell_class=QuietShell,
             compiler_class=_Compiler,
         )
         del sys.modules["debugpy"]
         self._shell = cast(Any, self._kernel.shell)
-        if front == "jupyter":
+        self.namespace: dict[str, Any] = self._shell.user_ns
+        if frontend == "jupyter":
             self._shell.config.IPKernelApp.name = "tfalloc"  # How tqdm knows that widgets work.
         else:
             self._shell.config.pop("IPKernelApp", None)
-            _InteractiveShell.__name__ = "TerminalInteractiveShell"
+            QuietShell.__name__ = "TerminalInteractiveShell"
         builtins.get_ipython = self._shell.get_ipython  # type: ignore[attr-defined]
         self._heading = ""
         self._latest_results: dict[str, object] = {"_": "", "__": "", "___": ""}
         self._shell.input_transformers_post.append(self._add_heading)
-        self._state = shell_state.Follower(self._shell)
-        self._shell.run_cell("pass", silent=True)
+        self._state = WorkerShellState(self._shell)
+        self._shell.run_cell("pass", silent=True)  # Loads what IPython imports on first use.
 
-    @property
-    def namespace(self) -> dict[str, Any]:
-        namespace: dict[str, Any] = self._shell.user_ns
-        return namespace
-
-    def connect(self, worker: Worker) -> None:
-        self._worker = worker
-        self._socket.send = worker.send
-        self._kernel.session.session = os.urandom(16).hex()
-        for name in shell_state.KERNEL_MAGICS:
-            self._forward_magic(name)
+    def connect(
+        self,
+        send: Callable[[protocol.Message], None],
+        ask: Callable[[protocol.Question], object],
+        loop: asyncio.AbstractEventLoop,
+        interrupts: Interrupts,
+    ) -> None:
+        """Attaches the shell to a new worker, after the fork."""
+        self._socket.send, self._ask, self._loop, self._interrupts = send, ask, loop, interrupts
+        asyncio.set_event_loop(loop)
+        self._kernel.session.session = os.urandom(16).hex()  # Or workers' message ids would clash.
+        register = self._shell.register_magic_function
+        for name in KERNEL_MAGICS:
+            register(self._kernel_magic(name), "line", name)
+        for name in ("load_ext", "reload_ext"):
+            register(self._loading_magic(name), "line", name)
+        register(_already_isolated, "cell", "tf_isolated")
         # Loading it here would replace the forwarded magic with its own.
         self._shell.extension_manager.loaded.add("tfalloc_magic")
-        for name in ("load_ext", "reload_ext"):
-            self._forward_magic(name, only="tensorboard")
-        self._shell.register_magic_function(_already_isolated, "cell", "tf_isolated")
 
-    def _forward_magic(self, name: str, only: str | None = None) -> None:
-        """Has the kernel run the magic: always, or `only` with that line."""
-        own = self._shell.find_line_magic(name) if only else None
+    def _kernel_magic(self, name: str) -> Callable[[str], None]:
+        """Returns a magic that has the kernel run its own of that name."""
 
         def forward(line: str) -> None:
-            if own and line.partition("#")[0].strip() != only:
-                own(line)
-            else:
-                self._worker.ask(Message("magic", {"name": name, "line": only or line}))
+            self._ask(protocol.RunMagic(name, line))
 
-        self._shell.register_magic_function(forward, "line", name)
+        return forward
+
+    def _loading_magic(self, name: str) -> Callable[[str], None]:
+        """Returns a `%load_ext` that loads TensorBoard in the kernel, and all else here."""
+        here, in_kernel = self._shell.find_line_magic(name), self._kernel_magic(name)
+
+        def load(line: str) -> None:
+            if line.partition("#")[0].strip() == "tensorboard":
+                in_kernel("tensorboard")
+            else:
+                here(line)
+
+        return load
 
     def _add_heading(self, lines: list[str]) -> list[str]:
-        """Stands in for the magic's own line, so that line numbers match what the user sees."""
+        """Puts the heading before the next cell, but not before those that this one runs."""
         heading, self._heading = self._heading, ""
         return [heading, *lines] if heading else lines
 
-    def prepare(self, request: dict[str, Any]) -> None:
-        self._kernel.set_parent([], request["parent"], "shell")
-        self._state.follow(request["shell"])
+    def enter(self, context: protocol.CellContext) -> None:
+        """Makes what runs next a part of the kernel's current cell."""
+        if context.shell is None:
+            return
+        self._kernel.set_parent([], context.parent, "shell")
+        self._state.apply(context.shell)
         # IPython stops updating `_` once somebody else has set it, as the kernel may just have.
         for name, before in self._latest_results.items():
             if self.namespace.get(name, "") is not before:
                 setattr(self._shell.displayhook, name, self.namespace.get(name, ""))
 
-    def run(
-        self, request: dict[str, Any], loop: asyncio.AbstractEventLoop, interrupts: Interrupts
-    ) -> tuple[dict[str, Any], object]:
+    def run(self, cell: protocol.RunCell) -> tuple[protocol.CellFinished, object]:
         """Runs a cell. Returns what the kernel needs to know of it, and its last expression."""
-        shell, pid = self._shell, os.getpid()
-        shell.execution_count = request["count"]
-        shell.held = []
+        shell = self._shell
+        shell.execution_count, shell.withheld = cell.context.count, []
         result = ExecutionResult(None)
         try:
-            result = _on_loop(lambda: self._run_cell(request, interrupts), loop)
-        except (KeyboardInterrupt, asyncio.CancelledError) as error:
-            result.error_in_exec = error
-        if os.getpid() != pid:
-            os._exit(0)
+            result = self._on_loop(partial(self._execute, cell.code, cell.heading))
+        except (KeyboardInterrupt, asyncio.CancelledError) as interrupt:
+            result.error_in_exec = interrupt
         self._latest_results = {name: self.namespace.get(name, "") for name in self._latest_results}
-        held, shell.held = shell.held, None
-        raised = result.error_before_exec or result.error_in_exec
-        failure = None
+        withheld, shell.withheld = shell.withheld, None
+        report = None
         if not result.success:
-            assert raised is not None
-            last = held.pop()[2] if held else [f"{type(raised).__name__}: {raised}"]
-            failure = {**running.summary(raised), "traceback": last}
-        for etype, evalue, lines in held:
-            if lines is None:
-                shell.show_usage_error(evalue)
-            else:
-                shell._showtraceback(etype, evalue, lines)
-        payloads = list(shell.payload_manager.read_payload())
+            error = result.error_before_exec or result.error_in_exec
+            assert error is not None
+            lines = withheld.pop()[1] if withheld else [f"{type(error).__name__}: {error}"]
+            report = running.report(error, protocol.as_plain_data(lines))
+        for earlier in withheld:
+            shell.show_withheld(*earlier)
+        actions = protocol.as_plain_data(shell.payload_manager.read_payload())
         shell.payload_manager.clear_payload()
-        outcome = {"error": failure, "payloads": payloads, "shell": self._state.changes()}
-        return outcome, result.result
+        return protocol.CellFinished(report, actions, self._state.changes()), result.result
 
-    async def _run_cell(self, request: dict[str, Any], interrupts: Interrupts) -> Any:
-        shell, code = self._shell, request["code"]
-        python = None
-        with suppress(Exception):
-            python = shell.transform_cell(code)
-        if python is None or not shell.should_run_async(code, transformed_cell=python):
-            self._heading = request["heading"]
-            with interrupts.raising():
+    async def _execute(self, code: str, heading: str) -> Any:
+        """Runs the cell as ipykernel would: as a task if it awaits, and otherwise directly."""
+        shell, source = self._shell, None
+        with suppress(Exception):  # `run_cell` will report it.
+            source = shell.transform_cell(code)
+        if source is None or not shell.should_run_async(code, transformed_cell=source):
+            self._heading = heading
+            with self._interrupts.abortable():
                 return shell.run_cell(code, store_history=True)
-        variables: _Variables = {}
-        python = request["heading"] + python
-        start = partial(shell.run_cell_async, code, store_history=True, transformed_cell=python)
-        task = asyncio.ensure_future(_lasting(start, variables))
+        task = _ContextTask(
+            lambda: shell.run_cell_async(code, True, transformed_cell=heading + source), self._loop
+        )
         while not task.done():
             await asyncio.wait([task], timeout=0.05)
-            if interrupts.count:
-                interrupts.count = 0
+            if self._interrupts.requested:
+                self._interrupts.clear()
                 task.cancel()
-        _adopt(variables)
-        shell.events.trigger("post_execute")
+        task.export_context()
+        shell.events.trigger("post_execute")  # Only `run_cell` does these itself.
         shell.events.trigger("post_run_cell", task.result())
         return task.result()
 
     def show_figures(self) -> None:
+        """Shows the plots that a function has drawn, as the end of a cell does."""
         self._shell.events.trigger("post_execute")
 
-    def answer(
-        self, request: Message, loop: asyncio.AbstractEventLoop, interrupts: Interrupts
-    ) -> Any:
-        about, details = request.data["about"], request.data["details"]
+    def answer(self, request: protocol.Inspect | protocol.CommEvent) -> Any:
+        """Completes, inspects, or runs a widget's callbacks. Returns None if interrupted."""
 
         async def handle() -> Any:
-            with interrupts.raising():
-                if about in ("do_complete", "do_inspect"):
-                    reply = getattr(self._kernel, about)(*details)
+            with self._interrupts.abortable():
+                if isinstance(request, protocol.Inspect):
+                    reply = getattr(self._kernel, request.method)(*request.arguments)
                     return await reply if inspect.isawaitable(reply) else reply
-                if details["content"]["comm_id"] not in self._kernel.comm_manager.comms:
-                    return None  # It belonged to an earlier worker.
-                message = {**details, "buffers": [memoryview(blob) for blob in request.blobs]}
-                self._kernel.set_parent([], message, "shell")
-                getattr(self._kernel.comm_manager, about)(None, None, message)
+                comms = self._kernel.comm_manager
+                if request.message["content"]["comm_id"] in comms.comms:  # Not an earlier worker's.
+                    views = [memoryview(buffer) for buffer in request.buffers]
+                    message = {**request.message, "buffers": views}
+                    self._kernel.set_parent([], message, "shell")
+                    getattr(comms, request.kind)(None, None, message)
                 return None
 
         with suppress(KeyboardInterrupt):
-            return _on_loop(handle, loop)
+            return protocol.as_plain_data(self._on_loop(handle))
         return None
+
+    def _on_loop(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Runs the user's code inside the event loop, as a kernel does."""
+        task = _ContextTask(work, self._loop)
+        try:
+            return self._loop.run_until_complete(task)
+        finally:
+            task.export_context()
+            if task.done() and not task.cancelled():
+                task.exception()  # Or asyncio would log that nobody has seen it.
 
 
 def _already_isolated(line: str, cell: str) -> None:
@@ -259,35 +237,20 @@ def _already_isolated(line: str, cell: str) -> None:
     )
 
 
-def _on_loop(work: Callable[[], Awaitable[Any]], loop: asyncio.AbstractEventLoop) -> Any:
-    """Users' code runs inside the event loop, as it does in a kernel."""
-    variables: _Variables = {}
-    task = asyncio.ensure_future(_lasting(work, variables), loop=loop)
-    running.cell_tasks.add(task)
-    try:
-        return loop.run_until_complete(task)
-    finally:
-        running.cell_tasks.discard(task)
-        _adopt(variables)
-        if task.done() and not task.cancelled():
-            task.exception()  # Marks it as seen.
+class _ContextTask(asyncio.Task[Any]):
+    """A task whose context variables can outlive it. NumPy keeps its print options in one."""
 
+    def __init__(self, work: Callable[[], Awaitable[Any]], loop: asyncio.AbstractEventLoop) -> None:
+        self._last_context = contextvars.Context()
+        super().__init__(self._keeping_context(work), loop=loop)
 
-async def _lasting(work: Callable[[], Awaitable[Any]], variables: _Variables) -> Any:
-    """A task has a copy of the context variables, where NumPy keeps its print options."""
-    try:
-        return await work()
-    finally:
-        variables.update(contextvars.copy_context())
+    async def _keeping_context(self, work: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            return await work()
+        finally:
+            self._last_context = contextvars.copy_context()
 
-
-def _adopt(variables: _Variables) -> None:
-    for variable, value in variables.items():
-        variable.set(value)
-
-
-def _temporary_folder() -> str:
-    try:
-        return tempfile.gettempdir()
-    except OSError:  # Only the name is used.
-        return "/tmp"
+    def export_context(self) -> None:
+        """Sets the caller's context variables as the task left its own."""
+        for variable, value in self._last_context.items():
+            variable.set(value)

@@ -1,10 +1,8 @@
-"""What a worker does so that its quick exit loses nothing.
+"""Ends a worker quickly, without losing what it has written.
 
 Python's own shutdown takes most of a second with TensorFlow loaded. A worker instead flushes what
 is open, runs the exit handlers that were registered in it, and calls `os._exit`.
 """
-
-from __future__ import annotations
 
 import atexit
 import gc
@@ -28,6 +26,7 @@ _WRITERS = {
 
 
 def forget_inherited_handlers() -> None:
+    """Drops the template's exit handlers, which are not this worker's to run."""
     atexit._clear()
     # Finalizers stay unrun, as they do while a kernel lives: a later cell may need the folder of
     # a TemporaryDirectory.
@@ -35,12 +34,12 @@ def forget_inherited_handlers() -> None:
 
 
 def flush_writers() -> None:
-    """The template's objects are frozen, so this looks only at what the worker made."""
+    """Flushes every open writer. The template's objects are frozen, so it sees only our own."""
     kinds: dict[type, bool] = {}
     for candidate in gc.get_objects():
         kind = type(candidate)
         if kind not in kinds:
-            # One that has travelled and was not used here would open a file for nothing.
+            # One that was transferred and was not used here would open a file for nothing.
             kinds[kind] = _is_writer(kind) and real_kind(candidate) is kind
         if kinds[kind]:
             with suppress(Exception):  # Closed, or read-only.
@@ -57,13 +56,14 @@ def _is_writer(kind: type) -> bool:
 
 
 def run_exit_handlers() -> None:
+    """Does what Python does at exit for files, logs and `atexit`."""
     atexit._run_exitfuncs()
     flush_writers()
     logging.shutdown()
 
 
 def unfinished_threads() -> list[str]:
-    """The threads that an ordinary interpreter would wait for, less the idle ones of pools."""
+    """Names the threads that an ordinary interpreter would wait for, less those of pools."""
     pooled = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
     return [
         thread.name

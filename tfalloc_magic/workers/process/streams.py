@@ -1,10 +1,8 @@
-"""A worker's standard output and error: plain pipes, for Python and native code alike.
+"""Makes a worker's standard output and error plain pipes, for Python and native code alike.
 
 What is in a pipe survives the worker's crash, and a full pipe slows the worker down instead of
 filling anyone's memory.
 """
-
-from __future__ import annotations
 
 import ctypes
 import fcntl
@@ -24,7 +22,7 @@ _libc = ctypes.CDLL(None)
 
 
 def open_streams() -> None:
-    """Call this before any import: logging handlers keep the stream that they first saw."""
+    """Replaces the streams. Call it before any import, as logging keeps the ones it first sees."""
     for name, fd in (("stdout", 1), ("stderr", 2)):
         buffer = io.BufferedWriter(io.FileIO(fd, "w", closefd=False))
         stream = io.TextIOWrapper(buffer, "utf-8", "backslashreplace", line_buffering=True)
@@ -33,14 +31,20 @@ def open_streams() -> None:
 
 
 class Streams:
+    """Puts descriptors 1 and 2 on the owner's pipes, and keeps them flushed."""
+
     def __init__(self, stdout: int, stderr: int) -> None:
         self._pipes = (stdout, stderr)  # Our own copies: a cell may redirect descriptors 1 and 2.
         self._streams: tuple[Any, Any] = (sys.stdout, sys.stderr)
         self._flushing = threading.RLock()
+        self.batches_floods = self._flooding = False
+        """Whether a flood is written in blocks, since a write for each line would take most of
+        its time. A crash in a flood then loses the last block."""
+        self._writes = 0
         self.flush()
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        with suppress(ValueError):
+        with suppress(ValueError):  # C buffers a pipe in blocks, which would show late.
             _libc.setvbuf(ctypes.c_void_p.in_dll(_libc, "stdout"), None, _LINE_BUFFERED, 4096)
         # A child that is forked in the middle of a flush would find the stream locked for ever.
         os.register_at_fork(
@@ -52,28 +56,26 @@ class Streams:
     def _renew_lock(self) -> None:
         self._flushing._at_fork_reinit()  # type: ignore[attr-defined]
 
-    def show_unfinished_lines(self, batch_floods: bool) -> None:
-        """Starts the thread that flushes `print(".", end="")` within a moment, as a kernel does.
+    def start_flushing(self) -> None:
+        """Starts the thread that shows `print(".", end="")` within a moment, as a kernel does."""
+        threading.Thread(target=self._flush_often, name="tfalloc-flush", daemon=True).start()
 
-        With `batch_floods`, a flood is written in blocks, since a write for each line would take
-        most of its time. A crash in a flood then loses the last block.
-        """
+    def _flush_often(self) -> None:
+        while True:
+            time.sleep(0.2)
+            with self._flushing:
+                self._flush_python()
+                if self.batches_floods:
+                    self._follow_flood()
 
-        def flush_often() -> None:
-            before, flooding = _writes(), False
-            while True:
-                time.sleep(0.2)
-                with self._flushing:
-                    self._flush_python()
-                    if batch_floods:
-                        now = _writes()
-                        was, flooding = flooding, now - before > (_EBB if flooding else _FLOOD)
-                        before = now
-                        if flooding != was:
-                            with suppress(ValueError, OSError, RuntimeError):
-                                self._streams[0].reconfigure(line_buffering=not flooding)
-
-        threading.Thread(target=flush_often, name="tfalloc-flush", daemon=True).start()
+    def _follow_flood(self) -> None:
+        """Switches stdout from lines to blocks when a flood begins, and back when it ebbs."""
+        before, self._writes = self._writes, _count_writes()
+        flooding = self._writes - before > (_EBB if self._flooding else _FLOOD)
+        if flooding != self._flooding:
+            self._flooding = flooding
+            with suppress(ValueError, OSError, RuntimeError):
+                self._streams[0].reconfigure(line_buffering=not flooding)
 
     def _flush_python(self) -> None:
         for stream in self._streams:
@@ -81,6 +83,7 @@ class Streams:
                 stream.flush()
 
     def flush(self) -> None:
+        """Flushes Python's buffers and C's."""
         self._flush_python()
         _libc.fflush(None)
 
@@ -95,8 +98,8 @@ class Streams:
             time.sleep(0.0001)
 
 
-def _writes() -> int:
-    """How many the main thread has made, or 0 where Linux does not count them."""
+def _count_writes() -> int:
+    """Returns how many writes the main thread has made, or 0 where Linux does not say."""
     with suppress(OSError, IndexError), open(f"/proc/self/task/{os.getpid()}/io", "rb") as counts:
         return int(counts.read().partition(b"syscw:")[2].split()[0])
     return 0

@@ -1,10 +1,8 @@
-"""The small process between a kernel and what it launches.
+"""Runs the small process between a kernel and what it launches.
 
 The kernel cannot clean up after its own SIGKILL, and a template that is importing TensorFlow
-cannot watch anything. The warden does nothing but wait for either of them to end.
+cannot watch anything. The supervisor does nothing but wait for either of them to end.
 """
-
-from __future__ import annotations
 
 import os
 import select
@@ -15,11 +13,10 @@ from contextlib import suppress
 from tfalloc_magic.workers.process import descendants
 
 
-def watch(owner: int, child: int, grace: float = 0) -> int:
+def supervise(owner: int, child: int, grace: float = 0) -> int:
     """Ends every descendant once `owner` or `child` has ended, or on SIGTERM.
 
-    With a `grace`, the child is first asked to stop. Returns the child's exit code, as a shell
-    reports it.
+    With a `grace`, the child is first asked to stop. Returns the child's exit code.
     """
     alarm = descendants.ChildAlarm()
     poll = select.poll()
@@ -39,6 +36,7 @@ def watch(owner: int, child: int, grace: float = 0) -> int:
 
 
 def _exit_code(child: int) -> int | None:
+    """Reaps the child if it has ended, and returns its exit code as a shell reports it."""
     pid, status = os.waitpid(child, os.WNOHANG)
     if not pid:
         return None

@@ -1,17 +1,4 @@
-"""A worker's life: it answers requests in order until it is told to exit.
-
-    request     answer
-    prepare                 a spare does what it can ahead of its cell, such as listing devices
-    start       ready       take the environment, the GPU and the share
-    cell, call  started, [jupyter | input | magic]..., finished
-    collect     values      what the cells changed
-    ask         answer      completion, inspection or a widget's message, between cells
-    label                   what the monitor shows
-    exit
-
-It also sends `hello` first, `release` when the monitor asks for that, and `failed` for a request
-that it could not carry out.
-"""
+"""Runs in a worker: answers its owner's requests, in order, until it is told to exit."""
 
 from __future__ import annotations
 
@@ -26,222 +13,225 @@ import sys
 import threading
 import traceback
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from tfalloc_magic.errors import TfallocError
-from tfalloc_magic.frameworks.tensorflow import xla_cache
-from tfalloc_magic.frameworks.transfer_support import prepare_spare
+from tfalloc_magic import errors
+from tfalloc_magic.frameworks import lifecycle
+from tfalloc_magic.frameworks.import_variables import set_too_late
 from tfalloc_magic.gpus.registry import Label, Posting
-from tfalloc_magic.settings import Settings, parse
-from tfalloc_magic.shares.enforce import enforce
-from tfalloc_magic.shares.environment import MASK, log_level
-from tfalloc_magic.shares.plan import Plan
-from tfalloc_magic.shares.quiet import filtered_native_log
+from tfalloc_magic.shares.environment import MASK
+from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.transfer.sync import calls
 from tfalloc_magic.transfer.sync.link import WorkerLink
-from tfalloc_magic.workers import running
-from tfalloc_magic.workers.channel import Channel, Message, wait_for
-from tfalloc_magic.workers.interrupts import Interrupts, deferred
-from tfalloc_magic.workers.process import shutdown
+from tfalloc_magic.workers import protocol
+from tfalloc_magic.workers.channel import Channel, wait_for
+from tfalloc_magic.workers.interrupts import Interrupts, uninterrupted
+from tfalloc_magic.workers.process import running, shutdown
 from tfalloc_magic.workers.process.streams import Streams
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A script's worker needs no IPython.
     from tfalloc_magic.workers.process.shell import Shell
 
 
 class Worker:
+    """Is made once in the template. Each fork then calls `serve`."""
+
     def __init__(self, owner: int, shell: Shell | None) -> None:
         self.shell = shell
         self._owner = owner
-        self._postponed: deque[Message] = deque()
+        self._postponed: deque[protocol.Message] = deque()
+        """Requests that arrived while a question waited for its reply."""
         self._sending = threading.RLock()
         self._label: Posting | None = None
-        self._release_asked = False
+        self._release_wanted = self._waiting = False
         self._interrupts = Interrupts()
 
     def serve(self, channel: int, stdout: int, stderr: int, crash_log: int) -> NoReturn:
+        """Takes over these descriptors, and answers requests."""
         self._pid = os.getpid()
         self._channel = Channel(channel)
         self._streams = Streams(stdout, stderr)
+        self._loop = asyncio.new_event_loop()
         shutdown.forget_inherited_handlers()
         faulthandler.enable(crash_log, all_threads=False)
-        signal.signal(signal.SIGINT, self._interrupts.handle)
-        if "numpy.random" in sys.modules:
-            sys.modules["numpy.random"].seed()  # Or every fork would draw the same numbers.
-        self._loop = asyncio.new_event_loop()
-        if self.shell:
-            asyncio.set_event_loop(self._loop)
-            self.shell.connect(self)
-            self._link = WorkerLink(self.shell.namespace)
+        signal.signal(signal.SIGINT, self._interrupts.on_signal)
+        signal.signal(signal.SIGURG, self._on_release_signal)
         builtins.input = lambda prompt="": self._input(prompt, password=False)
         getpass.getpass = lambda prompt="Password: ", *_, **__: self._input(prompt, password=True)
-        signal.signal(signal.SIGURG, self._ask_release)
-        self._post_label("spare")
-        self.send(Message("hello", {"pid": self._pid, "python": sys.version_info[:2]}))
+        if self.shell:
+            self.shell.connect(self.send, self.ask, self._loop, self._interrupts)
+            self._link = WorkerLink(self.shell.namespace)
+        self._set_label(protocol.SetLabel("spare"))
+        self.send(protocol.Hello(self._pid))
         while request := self._next_request():
             try:
-                getattr(self, f"_on_{request.kind}")(request)
+                self._dispatch(request)
             except Exception as error:
-                ours = isinstance(error, TfallocError)
-                text = str(error) if ours else traceback.format_exc()
-                self.send(Message("failed", {"type": type(error).__name__, "text": text}))
+                if type(error).__module__ != errors.__name__:
+                    text = str(error) if isinstance(error, errors.TfallocError) else None
+                    error = errors.WorkerError(
+                        f"The worker failed outside your code:\n{text or traceback.format_exc()}"
+                    )
+                assert isinstance(error, errors.TfallocError)
+                self.send(protocol.Failed(error))
         os._exit(0)
 
-    def send(self, message: Message) -> None:
-        """From any thread. A process that a cell forked has no voice on the channel."""
+    def _dispatch(self, request: protocol.Message) -> None:
+        """Carries out one request. A `Reply` to a question that was interrupted is dropped."""
+        match request:
+            case protocol.Prepare(devices):
+                self._prepare(devices)
+            case protocol.Start():
+                self._start(request)
+            case protocol.SetLabel():
+                self._set_label(request)
+            case protocol.RunCell():
+                self._run_cell(request)
+            case protocol.RunCall():
+                self._run_call(request)
+            case protocol.CollectFinal(only):
+                payload = self._link.send_final(only)
+                self.send(protocol.Values(payload, shutdown.unfinished_threads()))
+            case protocol.Collect(only):
+                self.send(protocol.Values(self._link.send_changes(only)))
+            case protocol.Inspect() | protocol.CommEvent() if self.shell:
+                self._begin([])
+                self.send(protocol.Answer(self.shell.answer(request)))
+            case protocol.AskBusy():
+                self.send(protocol.Answer(running.tasks_in_progress()))
+            case protocol.Exit():
+                shutdown.run_exit_handlers()
+                self._streams.flush()
+                os._exit(0)
+
+    def send(self, message: protocol.Message) -> None:
+        """Sends a message, from any thread. A process that a cell has forked sends nothing."""
         if os.getpid() == self._pid:
             self._streams.drain()
-            with deferred(), self._sending:
+            with uninterrupted(), self._sending:
                 self._channel.send(message)
 
-    def ask(self, question: Message) -> Message:
-        """Asks the kernel in the middle of a cell, and waits for its `reply`."""
-        if os.getpid() != self._pid:
-            raise EOFError
-        question.data["id"] = token = os.urandom(8).hex()
+    def ask(self, question: protocol.Question) -> str | None:
+        """Asks the owner in the middle of a cell, and returns the reply."""
         self.send(question)
-        while not self._channel.ended:
+        while os.getpid() == self._pid and not self._channel.ended:
             wait_for([self._channel.fd], [], None)
-            with deferred():
+            with uninterrupted():
                 self._channel.pull()
                 while message := self._channel.take():
-                    if message.kind != "reply":
+                    if not isinstance(message, protocol.Reply):
                         self._postponed.append(message)
-                    elif message.data["id"] == token:
-                        return message
+                    elif message.id == question.id:
+                        return message.value
         raise EOFError
 
     def _input(self, prompt: object, password: bool) -> str:
-        reply = self.ask(Message("input", {"prompt": str(prompt), "password": password}))
-        if "error" in reply.data:
+        if (value := self.ask(protocol.Prompt(str(prompt), password))) is None:
             raise EOFError("input was called, but nobody is there to answer it")
-        return str(reply.data["value"])
+        return value
 
-    def _next_request(self) -> Message | None:
-        """Runs the event loop meanwhile, so that tasks which a kept cell started go on."""
+    def _next_request(self) -> protocol.Message | None:
+        """Waits for a request. The event loop runs meanwhile, for the tasks that cells started."""
         while not self._postponed:
-            if message := self._channel.take():
+            if (message := self._channel.take()) or self._channel.ended:
                 return message
-            if self._channel.ended:
-                return None
-            if self._release_asked:
-                self._release_asked = False
-                self.send(Message("release"))
+            if self._release_wanted:
+                self._release_wanted = False
+                self.send(protocol.ReleaseWanted())
             self._loop.add_reader(self._channel.fd, self._loop.stop)
+            self._waiting = True
             self._loop.run_forever()
+            self._waiting = False
             self._loop.remove_reader(self._channel.fd)
             self._channel.pull()
         return self._postponed.popleft()
 
-    def _ask_release(self, *_: object) -> None:
-        self._release_asked = True
-        self._loop.call_soon_threadsafe(self._stop_if_idle)
+    def _on_release_signal(self, *_: object) -> None:
+        """Notes the sidebar's Release, and wakes `_next_request`, but never stops a cell's loop."""
+        self._release_wanted = True
+        self._loop.call_soon_threadsafe(lambda: self._waiting and self._loop.stop())
 
-    def _stop_if_idle(self) -> None:
-        if not asyncio.all_tasks(self._loop) & running.cell_tasks:
-            self._loop.stop()
-
-    def _post_label(self, role: Any, cell: int = 0, release_at: int = 0) -> None:
+    def _set_label(self, label: protocol.SetLabel) -> None:
         previous = self._label
-        self._label = Posting(Label(self._pid, role, self._owner, cell, release_at))
-        if previous:
+        self._label = Posting(
+            Label(self._pid, label.role, self._owner, label.cell, label.release_at)
+        )
+        if previous:  # Only now, so that the monitor never finds the worker without one.
             previous.withdraw()
 
-    def _on_reply(self, request: Message) -> None:
-        """An answer that came after its question was interrupted."""
-
-    def _on_label(self, request: Message) -> None:
-        self._post_label(**request.data)
-
-    def _on_prepare(self, request: Message) -> None:
+    def _prepare(self, devices: protocol.Devices | None) -> None:
         importlib.invalidate_caches()
-        prepare_spare()
-        if not request.data:
-            return
-        if request.data["mask"] is None:
-            os.environ.pop(MASK, None)
-        else:
-            os.environ[MASK] = request.data["mask"]
-        xla_cache.use(request.data["hardware"])
-        if tensorflow := sys.modules.get("tensorflow"):
-            with filtered_native_log(log_level(Settings()), on_cpu=False):
-                tensorflow.config.list_physical_devices()
+        lifecycle.warm_spare()
+        if devices:
+            _set_variables({MASK: devices.mask})
+            lifecycle.use_hardware(devices.hardware)
+            lifecycle.list_devices()
 
-    def _on_start(self, request: Message) -> None:
-        data = request.data
-        for name, value in data["environment"].items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    def _start(self, start: protocol.Start) -> None:
+        _set_variables(start.environment)
         with suppress(OSError):
-            os.chdir(data["cwd"])
-        sys.argv[:] = data["argv"]
-        os.umask(data["umask"])
-        if data["sys_path"] is not None:
-            sys.path[:] = data["sys_path"]
-        importlib.invalidate_caches()
-        plan = Plan.from_json(data["plan"])
-        xla_cache.use(data["cache"])
-        enforce(plan, parse(data["settings"]))
-        self._streams.show_unfinished_lines(data["batch_floods"])
-        self.send(Message("ready"))
+            os.chdir(start.cwd)
+        sys.argv[:] = start.argv
+        os.umask(start.umask)
+        if start.sys_path is not None:
+            sys.path[:] = start.sys_path
+        importlib.invalidate_caches()  # Modules may have been written since the template began.
+        lifecycle.use_hardware(start.hardware)
+        this_process.apply_plan(start.plan, start.settings)
+        self._streams.batches_floods = start.settings.tail is not None
+        self._streams.start_flushing()
+        self.send(protocol.Ready(start.plan))
 
     def _begin(self, notices: list[str]) -> None:
-        """The kernel forwards an interrupt only after this, so that none is lost."""
-        self._interrupts.count = 0
-        self.send(Message("started", {"notices": notices}))
+        """Announces the user's code. The owner passes on an interrupt only after this."""
+        self._interrupts.clear()
+        self.send(protocol.Started(notices))
 
-    def _on_cell(self, request: Message) -> None:
+    def _run_cell(self, cell: protocol.RunCell) -> None:
         assert self.shell is not None
-        notices = self._link.receive(request.parcel()) if request.blobs else []
-        self.shell.prepare(request.data)
-        fixed = running.FixedVariables()
+        notices = self._link.receive(cell.payload)
+        self.shell.enter(cell.context)
+        variables = dict(os.environ)
         self._begin(notices)
-        outcome, value = self.shell.run(request.data, self._loop, self._interrupts)
-        self._link.remember(value)
-        self.send(Message("finished", {**outcome, **fixed.report()}))
+        finished, value = self.shell.run(cell)
+        self._exit_if_forked()
+        self._link.remember_result(value)
+        finished.late_variables = set_too_late(variables)
+        self.send(finished)
 
-    def _on_call(self, request: Message) -> None:
-        function, args, kwargs = calls.unpack_call(request.parcel())
-        if self.shell and "shell" in request.data:
-            self.shell.prepare(request.data)
+    def _run_call(self, call: protocol.RunCall) -> None:
+        function, args, kwargs = calls.unpack_call(call.payload)
+        if self.shell:
+            self.shell.enter(call.context)
         running.function = function
         self._begin([])
         value, error = None, None
         try:
-            with self._interrupts.raising():
+            with self._interrupts.abortable():
                 value = function(*args, **kwargs)
                 if asyncio.iscoroutine(value):
                     value = self._loop.run_until_complete(value)
         except BaseException as raised:
             assert raised.__traceback__ is not None
-            error = raised.with_traceback(raised.__traceback__.tb_next)
-        if os.getpid() != self._pid:
-            os._exit(0)
+            error = raised.with_traceback(raised.__traceback__.tb_next)  # Without this frame.
+        self._exit_if_forked()
         if self.shell:
             self.shell.show_figures()
-        self.send(Message("finished", {"error": error and running.summary(error)}))
-        parcel = calls.pack_result(value) if error is None else calls.pack_error(error)
-        self.send(Message.carrying("values", parcel))
+        self.send(protocol.Finished(None if error is None else running.report(error)))
+        payload = calls.pack_result(value) if error is None else calls.pack_error(error)
+        self.send(protocol.Values(payload))
 
-    def _on_collect(self, request: Message) -> None:
-        final = request.data["final"]
-        parcel = self._link.send(only=request.data["only"], final=final)
-        threads = shutdown.unfinished_threads() if final else []
-        self.send(Message.carrying("values", parcel, threads=threads))
+    def _exit_if_forked(self) -> None:
+        """Ends a child that the user's code forked and let run to the end."""
+        if os.getpid() != self._pid:
+            os._exit(0)
 
-    def _on_ask(self, request: Message) -> None:
-        assert self.shell is not None
-        if request.data["about"] == "tasks":
-            answer: Any = running.tasks_in_progress()
+
+def _set_variables(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
         else:
-            self._begin([])
-            answer = self.shell.answer(request, self._loop, self._interrupts)
-        self.send(Message("answer", {"answer": answer}))
-
-    def _on_exit(self, request: Message) -> None:
-        shutdown.run_exit_handlers()
-        self._streams.flush()
-        os._exit(0)
+            os.environ[name] = value

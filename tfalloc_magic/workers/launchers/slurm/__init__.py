@@ -1,8 +1,8 @@
-"""Workers on a Slurm node.
+"""Runs workers on a Slurm node.
 
-    kernel ── guard ── srun ══ Slurm ══ node agent ── warden ── template ── worker
-       └────────── messages on srun's stdio ──┘
-       └────────── large buffers in a private, shared folder ──┘
+    kernel ── supervisor ── srun ══ Slurm ══ agent ── supervisor ── template ── worker
+       ├────── messages on srun's stdio ───────┤
+       └── large buffers in a shared folder ───┘
 
 The agent starts the worker exactly as a kernel does, and passes its events on.
 """

@@ -1,6 +1,4 @@
-"""Private folders on the file system that the kernel and the nodes share."""
-
-from __future__ import annotations
+"""Makes private folders on the file system that the kernel and the nodes share."""
 
 import os
 import shutil
@@ -15,9 +13,11 @@ from tfalloc_magic.frameworks.tensorflow.xla_cache import cache_home
 
 VARIABLE = "TFALLOC_SHARED_DIR"
 _REMEMBERED = 8
+"""How many of a sweep's latest large buffers are kept for other jobs."""
 
 
 def new_folder() -> Path:
+    """Makes a folder that only this user can open."""
     root = Path(os.environ.get(VARIABLE) or cache_home() / "slurm").expanduser().absolute()
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -31,11 +31,12 @@ def new_folder() -> Path:
 
 
 def _prefix() -> str:
+    """Returns how the names of this user's folders begin, when made on this machine."""
     return f"tfalloc-{os.getuid()}-{os.uname().nodename}-"
 
 
 def _remove_abandoned(root: Path) -> None:
-    """Those that a process of this user and machine left when it was killed."""
+    """Removes the folders that a process of this user and machine left when it was killed."""
     for folder in root.iterdir():
         pid = folder.name.removeprefix(_prefix()).partition("-")[0]
         if folder.name.startswith(_prefix()) and pid.isdigit() and not Path("/proc", pid).exists():
@@ -43,11 +44,12 @@ def _remove_abandoned(root: Path) -> None:
 
 
 def remove(folder: Path | str) -> None:
+    """Removes a folder, as far as it can."""
     shutil.rmtree(folder, ignore_errors=True)
 
 
 def copy(source: int, target: int) -> None:
-    """All of `source`, whatever its position, which other descriptors may share."""
+    """Copies all of `source`, whatever its position, which other descriptors may share."""
     done, size = 0, os.fstat(source).st_size
     while done < size:
         if not (sent := os.sendfile(target, source, done, min(size - done, 1 << 30))):
@@ -56,6 +58,7 @@ def copy(source: int, target: int) -> None:
 
 
 def store(fd: int, path: Path) -> None:
+    """Writes the content of `fd` to a new file."""
     with open(path, "xb") as file:
         copy(fd, file.fileno())
 
@@ -64,18 +67,25 @@ class SharedFiles:
     """Writes a buffer that many jobs need once, and gives each of them a link to it."""
 
     def __init__(self) -> None:
-        self.folder = new_folder()
-        self._lock = threading.Lock()
+        self._folder: Path | None = None
+        self._lock = threading.RLock()
         # The descriptor is held so that its inode's number cannot come to mean other content.
         self._written: dict[tuple[int, int], tuple[int, Path]] = {}
 
+    def folder(self) -> Path:
+        """Returns the folder of the shared copies, which it makes on first use."""
+        with self._lock:
+            self._folder = self._folder or new_folder()
+            return self._folder
+
     def store(self, fd: int, path: Path) -> None:
+        """Makes `path` a file with the content of `fd`."""
         status = os.fstat(fd)
         key = status.st_dev, status.st_ino
         with self._lock:
             entry = self._written.pop(key, None)
             if entry is None:
-                store(fd, original := self.folder / uuid.uuid4().hex)
+                store(fd, original := self.folder() / uuid.uuid4().hex)
                 entry = os.dup(fd), original
             self._written[key] = entry
             try:
@@ -92,7 +102,10 @@ class SharedFiles:
             path.unlink()
 
     def close(self) -> None:
+        """Removes the copies. A later `store` starts anew."""
         with self._lock:
             for key in list(self._written):
                 self._forget(key)
-            remove(self.folder)
+            if self._folder:
+                remove(self._folder)
+                self._folder = None

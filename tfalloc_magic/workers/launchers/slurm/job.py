@@ -1,6 +1,4 @@
-"""The kernel's end of a worker that runs under srun."""
-
-from __future__ import annotations
+"""Follows a worker that runs under srun."""
 
 import os
 import re
@@ -11,18 +9,20 @@ import time
 from contextlib import ExitStack, suppress
 
 from tfalloc_magic.errors import WorkerError
-from tfalloc_magic.settings import Settings
+from tfalloc_magic.frontend import current_frontend
+from tfalloc_magic.settings import Scope, Settings
 from tfalloc_magic.shares.environment import worker_environment
-from tfalloc_magic.shares.plan import Plan
-from tfalloc_magic.workers.channel import Message, wait_for
-from tfalloc_magic.workers.handle import WORKER_SETTINGS, Handle, Memory
+from tfalloc_magic.workers import protocol
+from tfalloc_magic.workers.boot import boot_command
+from tfalloc_magic.workers.channel import wait_for
+from tfalloc_magic.workers.handle import Handle, Listener
 from tfalloc_magic.workers.interrupts import Interrupts
+from tfalloc_magic.workers.launchers.handshake import await_ready
 from tfalloc_magic.workers.launchers.slurm import folder
 from tfalloc_magic.workers.launchers.slurm.request import request_for
 from tfalloc_magic.workers.launchers.slurm.tunnel import Tunnel
-from tfalloc_magic.workers.launchers.templates import boot_command, this_front
-from tfalloc_magic.workers.request import Audience, failure
 
+# What srun prints when Slurm ends a job, with the job's state and what that means.
 _ENDINGS = {
     r"DUE TO TIME LIMIT|exceeded its time limit": (
         "TIMEOUT",
@@ -42,81 +42,85 @@ _ENDINGS = {
 
 
 class Job(Handle):
+    """One run of srun, whose one task is the agent in node.py."""
+
     def __init__(self, settings: Settings, shared: folder.SharedFiles | None) -> None:
         self._request = request_for(settings, worker_environment())
-        self.id = ""
-        self._log = ""
-        self._memory = Memory(None, None)
-        self._exit: Message | None = None
+        self.id = self._log = ""
+        self._memory = protocol.Memory()
+        self._exit: protocol.Exited | None = None
         self._log_ended = self._closed = False
+        self._began = time.monotonic()
+        self._next_question = self._began + 0.5
         with ExitStack() as on_failure:
             self._folder = folder.new_folder()
             on_failure.callback(folder.remove, self._folder)
-            agent = boot_command(
-                sys.executable,
-                "launchers.slurm.node",
-                folder=str(self._folder),
-                settings=self._request.on_node.pick([*WORKER_SETTINGS, "wait", "tail"]).words(),
-                front=this_front(),
-            )
-            guard = boot_command(
-                sys.executable,
-                "launchers.slurm.supervisor",
-                owner=os.getpid(),
-                command=[*self._request.arguments, *agent],
-                folders=[str(self._folder), *([str(shared.folder)] if shared else [])],
-            )
-            pipe = subprocess.PIPE
-            self._guard = guard_process = subprocess.Popen(
-                guard,
-                stdin=pipe,
-                stdout=pipe,
-                stderr=pipe,
+            self._supervisor = process = subprocess.Popen(
+                self._command(shared),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 env=self._request.environment,
                 start_new_session=True,  # srun takes two SIGINTs as the order to cancel.
             )
             on_failure.pop_all()
-        assert guard_process.stdin and guard_process.stdout and guard_process.stderr
-        self._pipes = guard_process.stdin, guard_process.stdout, guard_process.stderr
+        assert process.stdin and process.stdout and process.stderr
+        self._pipes = process.stdin, process.stdout, process.stderr
         write, read, self._log_fd = (pipe.fileno() for pipe in self._pipes)
         os.set_blocking(self._log_fd, False)
         self._tunnel = Tunnel(read, write, self._folder, shared.store if shared else folder.store)
 
-    def post(self, message: Message) -> None:
+    def _command(self, shared: folder.SharedFiles | None) -> list[str]:
+        """Returns the command of the supervisor, which runs srun, which runs the agent."""
+        own = str(self._folder)
+        words = self._request.on_node.pick([*Scope.WORKER.keys, "wait", "tail"]).words()
+        on_node = {"folder": own, "settings": words, "frontend": current_frontend()}
+        agent = boot_command(sys.executable, "launchers.slurm.node", on_node)
+        options = {
+            "owner": os.getpid(),
+            "command": [*self._request.arguments, *agent],
+            "folders": [own, str(shared.folder())] if shared else [own],
+        }
+        return boot_command(sys.executable, "launchers.slurm.supervisor", options)
+
+    def post(self, message: protocol.Message) -> None:
         self._tunnel.post(message)
 
     def signal(self, number: int) -> None:
-        self.post(Message("signal", {"number": number}))
+        self.post(protocol.Signal(number))
 
-    def memory(self) -> Memory:
+    def memory(self) -> protocol.Memory:
         return self._memory
 
-    def next_event(self, timeout: float | None, wake: int | None = None) -> Message | None:
+    def next_event(self, timeout: float | None, wake: int | None = None) -> protocol.Message | None:
         deadline = None if timeout is None else time.monotonic() + timeout
         tunnel = self._tunnel
         while not self._exit:
-            if event := tunnel.take():
-                if event.kind == "memory":
-                    self._memory = Memory(**event.data)
-                elif event.kind == "exit":
+            match event := tunnel.take():
+                case protocol.Memory():
+                    self._memory = event
+                case protocol.NodeAssigned(host, job):
+                    self.id, self.place = job, f"on {host} (Slurm job {job})"
+                case protocol.Exited():
                     self._exit = self._ending(event)
-                else:
+                case protocol.Message():
                     return event
-            elif tunnel.ended:
-                self._exit = self._ending(None)
-            else:
-                watched = [tunnel.read_fd, *([] if self._log_ended else [self._log_fd])]
-                left = None if deadline is None else deadline - time.monotonic()
-                blocked = [tunnel.write_fd] if tunnel.backlog else []
-                ready = wait_for(watched + ([] if wake is None else [wake]), blocked, left)
-                if not ready or wake in ready:
-                    return None
-                self._read_log()
-                tunnel.push()
-                tunnel.pull()
+                case None if tunnel.ended:
+                    self._exit = self._ending(None)
+                case None:
+                    watched = [tunnel.read_fd, *([] if self._log_ended else [self._log_fd])]
+                    left = None if deadline is None else deadline - time.monotonic()
+                    blocked = [tunnel.write_fd] if tunnel.outbox else []
+                    ready = wait_for(watched + ([] if wake is None else [wake]), blocked, left)
+                    if not ready or wake in ready:
+                        return None
+                    self._read_log()
+                    tunnel.push()
+                    tunnel.pull()
         return self._exit
 
     def _read_log(self) -> None:
+        """Keeps the end of srun's own output, where a queued job's number first appears."""
         with suppress(BlockingIOError):
             while data := os.read(self._log_fd, 1 << 16):
                 self._log = (self._log + data.decode(errors="replace"))[-8000:]
@@ -124,12 +128,12 @@ class Job(Handle):
         if not self.id and (queued := re.search(r"job (\d+) queued", self._log)):
             self.id = queued[1]
 
-    def _ending(self, reported: Message | None) -> Message:
-        """Slurm ends a job with signals, so its own word comes before the worker's."""
+    def _ending(self, reported: protocol.Exited | None) -> protocol.Exited:
+        """Explains the end. Slurm ends a job by signals, so its word outranks the worker's."""
         with suppress(subprocess.TimeoutExpired):
-            self._guard.wait(10)
+            self._supervisor.wait(10)
         self._read_log()
-        if reported and reported.data["code"] == 0:
+        if reported and reported.code == 0:
             return reported
         name = f"job {self.id}" if self.id else "the job"
         log = "\n".join([*self._tunnel.stray, self._log.strip()]).strip()
@@ -145,9 +149,14 @@ class Job(Handle):
                 reason += "\nThe node must see this Python and tfalloc_magic at the same paths."
             elif re.search(r"gres|generic resource|node configuration", log, re.IGNORECASE):
                 reason += "\nA worker asks for one GPU unless gpu= says otherwise, as in gpu=none."
-        return Message("exit", {"code": 1, "reason": reason})
+        return protocol.Exited(1, reason=reason)
 
-    def why_queued(self) -> str:
+    def waiting_for(self) -> str | None:
+        now = time.monotonic()
+        if self.place or now < self._next_question:
+            return None
+        # The longer the wait, the less often we trouble the controller.
+        self._next_question = now + min(30, 1 + (now - self._began) / 5)
         if self._request.is_step and "step creation" in self._log.lower():
             return "Waiting for free resources in this Slurm allocation"
         if not self.id:
@@ -158,6 +167,7 @@ class Job(Handle):
         )
 
     def _ask_slurm(self, command: str, *arguments: str) -> str:
+        """Returns the command's output, or nothing if it is missing or slow."""
         environment = self._request.environment
         if program := shutil.which(command, path=environment.get("PATH")):
             with suppress(OSError, subprocess.TimeoutExpired):
@@ -177,11 +187,11 @@ class Job(Handle):
             return
         self._closed = True
         try:
-            if self._guard.poll() is None:
-                self._guard.terminate()
+            if self._supervisor.poll() is None:
+                self._supervisor.terminate()
                 self._pipes[0].close()
                 # Whatever srun still has to pass on must be read, or it cannot end.
-                while self._guard.poll() is None:
+                while self._supervisor.poll() is None:
                     time.sleep(0.02)
                     self._tunnel.pull()
                     self._read_log()
@@ -193,43 +203,12 @@ class Job(Handle):
 
 def launch_on_slurm(
     settings: Settings,
-    audience: Audience,
+    listener: Listener,
     interrupts: Interrupts,
     shared: folder.SharedFiles | None,
 ) -> Job:
+    """Returns a worker on a Slurm node that is ready, after any time in the queue."""
     job = Job(settings, shared)
-    try:
-        _await_ready(job, audience, interrupts)
-    except BaseException:
-        job.close()
-        raise
+    if ended := await_ready(job, listener, interrupts):
+        raise WorkerError(ended.reason or "The worker ended before it was ready.")
     return job
-
-
-def _await_ready(job: Job, audience: Audience, interrupts: Interrupts) -> None:
-    began = time.monotonic()
-    next_question = began + 0.5
-    while True:
-        interrupts.check()
-        event = job.next_event(0.1)
-        if event is None:
-            if not job.place and time.monotonic() > next_question:
-                audience.waiting(job.why_queued())
-                # The longer the wait, the less often we trouble the controller.
-                now = time.monotonic()
-                next_question = now + min(30, 1 + (now - began) / 5)
-        elif event.kind == "node":
-            job.id = event.data["job"]
-            job.place = f"on {event.data['host']} (Slurm job {job.id})"
-        elif event.kind == "waiting":
-            audience.waiting(event.data["what"])
-        elif event.kind == "ready":
-            job.pid, job.python = event.data["pid"], tuple(event.data["python"])
-            job.plan = Plan.from_json(event.data["plan"])
-            return
-        elif event.kind == "failed":
-            raise failure(event)
-        elif event.kind == "exit":
-            raise WorkerError(event.data.get("reason", "The worker ended before it was ready."))
-        else:
-            audience.hear(event, job)

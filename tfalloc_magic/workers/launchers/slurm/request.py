@@ -1,6 +1,4 @@
-"""What to ask of srun, given the settings and the allocation that we may already be in."""
-
-from __future__ import annotations
+"""Decides what to ask of srun, given the settings and the allocation that we may already be in."""
 
 import shutil
 from collections.abc import Mapping
@@ -15,6 +13,7 @@ _REFUSED = {
     *("-e", "--error", "--multi-prog", "--test-only", "-Q", "--quiet"),
 }
 _COUNTS = {"-n", "--ntasks", "-N", "--nodes"}
+# These mean nothing to a step in an allocation, so they ask for a job of its own.
 _OF_A_NEW_JOB = {
     *("-p", "--partition", "-A", "--account", "-q", "--qos", "--reservation", "-M", "--clusters"),
 }
@@ -22,16 +21,19 @@ _OF_A_NEW_JOB = {
 
 @dataclass(frozen=True)
 class Request:
+    """How to run srun."""
+
     arguments: list[str]
     """srun, and its options."""
     environment: dict[str, str]
     on_node: Settings
+    """The settings as the agent applies them, to the GPUs that Slurm has chosen."""
     is_step: bool
-    """A step in an allocation that is not ours to cancel."""
+    """Whether it is a step in an allocation that is not ours to cancel."""
 
 
 def _options(words: tuple[str, ...]) -> dict[str, str]:
-    """Each option by the name that it was given under, with its value if it seems to have one."""
+    """Returns each option by the name that was typed, with its value if it seems to have one."""
     found = {}
     for word, following in zip(words, (*words[1:], ""), strict=False):
         if word.startswith("--"):
@@ -43,6 +45,7 @@ def _options(words: tuple[str, ...]) -> dict[str, str]:
 
 
 def request_for(settings: Settings, environment: Mapping[str, str]) -> Request:
+    """Asks for a step if the allocation that we are in will do, and otherwise for a new job."""
     words = settings.srun or ()
     options = _options(words)
     _check(words, options)
@@ -71,6 +74,7 @@ def request_for(settings: Settings, environment: Mapping[str, str]) -> Request:
         elsewhere -= {"-p", "--partition"}
     is_step = inside and not elsewhere and (has_gpus or not wants_gpus)
 
+    # A new job must not inherit the variables that describe the present one.
     variables = {
         name: value
         for name, value in environment.items()
@@ -101,6 +105,7 @@ def _asks_for_gpus(options: dict[str, str]) -> bool:
 
 
 def _check(words: tuple[str, ...], options: dict[str, str]) -> None:
+    """Refuses arguments with which srun would not run exactly one agent, connected to us."""
     for before, word in zip(("=", *words), words, strict=False):
         if word == "--" or (not word.startswith("-") and ("=" in before or before[0] != "-")):
             raise SettingsError(

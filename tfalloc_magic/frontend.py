@@ -1,0 +1,71 @@
+"""Tells what shows this process's output, and draws status lines there."""
+
+import html
+import sys
+import uuid
+from typing import Any, Literal
+
+Frontend = Literal["jupyter", "terminal", "script"]
+"""Jupyter, terminal IPython, or no IPython at all."""
+
+_TEXT_STYLE = (
+    "color:var(--jp-ui-font-color2,#777);margin:3px 0 0 0.6em;white-space:pre-wrap;"
+    "font:var(--jp-ui-font-size0,11px) var(--jp-ui-font-family,sans-serif)"
+)
+
+
+def running_shell() -> Any:
+    """Returns this process's IPython shell, or None. It never imports IPython."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def current_frontend() -> Frontend:
+    """Returns what shows this process's output. In a worker, that is its kernel's frontend."""
+    shell = running_shell()
+    if shell is None:
+        return "script"
+    return "jupyter" if "IPKernelApp" in shell.config and hasattr(shell, "kernel") else "terminal"
+
+
+class LiveDisplay:
+    """An output that is updated in place. Only Jupyter has those, so elsewhere it shows nothing."""
+
+    def __init__(self) -> None:
+        self._shell = running_shell()
+        # Under %%capture the publisher has no session, and would record every update.
+        self._enabled = current_frontend() == "jupyter" and hasattr(
+            self._shell.display_pub, "session"
+        )
+        self._id: str | None = None
+        self._data: dict[str, str] = {}
+
+    def show(self, data: dict[str, str]) -> None:
+        """Shows this MIME bundle in place of the last one."""
+        if self._enabled and (self._id is None or data != self._data):
+            update, self._id = self._id is not None, self._id or uuid.uuid4().hex
+            self._data = data
+            self._shell.display_pub.publish(data, transient={"display_id": self._id}, update=update)
+
+    def detach(self) -> None:
+        """Leaves the present output alone, so that the next `show` adds a new one."""
+        self._id = None
+
+    def erase(self) -> None:
+        """Empties the output, if there is one."""
+        if self._id:
+            self.show({})
+
+
+def status_line(parts: list[str], filled: float | None = None) -> dict[str, str]:
+    """Returns the MIME bundle of one line of small text, after a bar if `filled` is given."""
+    text = " · ".join(filter(None, parts))
+    bar = ""
+    if filled is not None:
+        bar = (
+            '<span style="display:inline-block;width:90px;height:6px;margin-right:8px;'
+            'border-radius:3px;overflow:hidden;background:var(--jp-layout-color3,#ccc)">'
+            f'<span style="display:block;height:100%;width:{filled:.0%};'
+            'background:var(--jp-brand-color1,#1976d2)"></span></span>'
+        )
+    markup = f'<div class="tfalloc-line" style="{_TEXT_STYLE}">{bar}{html.escape(text)}</div>'
+    return {"text/plain": text, "text/html": markup}

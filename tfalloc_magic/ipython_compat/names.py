@@ -1,0 +1,24 @@
+"""Uses the private attributes of an IPython shell, each with a fallback."""
+
+import sys
+from typing import Any, cast
+
+from tfalloc_magic.private_names import Attribute, optional
+
+FILENAME_MAP = Attribute("IPython's CachingCompiler", "_filename_map")
+SHOW_TRACEBACK = Attribute("IPython's InteractiveShell", "_showtraceback")
+
+
+def cell_numbers(shell: Any) -> dict[str, int]:
+    """Returns the shell's own table of the execution count for each cell's file name."""
+    with optional("tracebacks from a worker name files in place of cells"):
+        return cast(dict[str, int], FILENAME_MAP(shell.compile))
+    return {}
+
+
+def show_traceback(shell: Any, name: str, text: str, lines: list[str]) -> None:
+    """Shows an error that is already formatted. The public method formats it again."""
+    with optional("errors that a worker's callbacks raise are shown as plain text"):
+        SHOW_TRACEBACK(shell)(type(name, (Exception,), {}), text, lines)
+        return
+    print(*lines, sep="\n", file=sys.stderr)

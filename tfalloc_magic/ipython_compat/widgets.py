@@ -1,0 +1,42 @@
+"""Overrides the private methods of ipywidgets' Widget, for a copy of a worker's widget."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+from ipywidgets import Widget
+
+
+class Mirror(Widget):  # type: ignore[misc]
+    """Holds the last state of a widget that lives elsewhere, and passes its messages on."""
+
+    def __init__(
+        self, comm: Any, state: dict[str, Any], forward: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._mirrored, self._forward = dict(state), forward
+        super().__init__(comm=comm)
+        for name in ("_model_name", "_model_module", "_model_module_version"):
+            self.set_trait(name, state.get(name, ""))
+
+    def get_state(self, *_: Any, **__: Any) -> dict[str, Any]:
+        return dict(self._mirrored)
+
+    def record(self, data: dict[str, Any], buffers: list[Any]) -> None:
+        """Notes the change of state in a message, with its binary parts put back in place."""
+        state = deepcopy(data.get("state", {}))
+        for (*parents, key), buffer in zip(data.get("buffer_paths", []), buffers, strict=False):
+            reduce(getitem, parents, state)[key] = buffer
+        self._mirrored.update(state)
+
+    def _should_send_property(self, *_: Any) -> bool:
+        return False  # The real widget sends its own changes.
+
+    def _handle_msg(self, message: dict[str, Any]) -> None:
+        data = message["content"]["data"]
+        if data.get("method") == "request_state":
+            self.send_state()
+        else:
+            self.record(data, message.get("buffers", []))
+            self._forward(message)
