@@ -1,3 +1,5 @@
+"""Runs the ``tfalloc`` command as ``python -m tfalloc_magic``."""
+
 import sys
 
 from tfalloc_magic.cli import main

@@ -1,6 +1,7 @@
-"""The ``tfalloc`` command."""
+"""The ``tfalloc`` command.
 
-from __future__ import annotations
+Each subcommand imports its own code when it is chosen, so that none pays for the others at start.
+"""
 
 import argparse
 import os
@@ -8,12 +9,13 @@ import sys
 from collections.abc import Sequence
 
 from tfalloc_magic.errors import SettingsError, TfallocError
-from tfalloc_magic.settings import KEYS, from_arguments
+from tfalloc_magic.settings import KEYS, Scope, from_arguments
 
-_RUN = "tfalloc run [SETTINGS] -- (SCRIPT.py | -m MODULE | COMMAND) [ARGUMENTS]"
+_RUN_USAGE = "tfalloc run [SETTINGS] -- (SCRIPT.py | -m MODULE | COMMAND) [ARGUMENTS]"
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Builds the parser of ``status``. The other subcommands are in it only for its help."""
     parser = argparse.ArgumentParser(
         prog="tfalloc", description="Share GPUs between TensorFlow notebooks and scripts."
     )
@@ -26,38 +28,42 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _help(usage: str, names: Sequence[str]) -> int:
-    lines = [f"  {name:<9} {key.help}" for name, key in KEYS.items() if name in names]
-    print("\n".join([f"usage: {usage}", "", "settings, each as key=value:", *lines]))
+def _help(usage: str, scope: Scope) -> int:
+    """Prints the help of a subcommand that takes settings."""
+    print(f"usage: {usage}\n\nsettings, each as key=value:\n{scope.describe()}")
     return 0
 
 
 def _run(arguments: list[str]) -> int:
-    from tfalloc_magic.run import TAKES, run
+    """Splits the arguments of ``tfalloc run`` into settings and a command, and runs it."""
+    from tfalloc_magic.run import run
 
     if "--" in arguments:
-        words, command = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+        split = arguments.index("--")
+        words, command = arguments[:split], arguments[split + 1 :]
     else:  # The command starts at the first word that is not key=value.
         split = next((at for at, word in enumerate(arguments) if "=" not in word), len(arguments))
         words, command = arguments[:split], arguments[split:]
         if command[:1] in (["-h"], ["--help"]):
-            return _help(_RUN, TAKES)
+            return _help(_RUN_USAGE, Scope.RUN)
         if command and (command[0].startswith("--") or command[0] in KEYS):
-            raise SettingsError(f"Put -- between the settings and the command: {_RUN}")
+            raise SettingsError(f"Put -- between the settings and the command: {_RUN_USAGE}")
     return run(from_arguments(words), command)
 
 
 def _doctor(arguments: list[str]) -> int:
-    from tfalloc_magic.doctor import TAKES, examine, render
+    """Prints the doctor's report. Returns 1 if it has a problem."""
+    from tfalloc_magic.doctor import examine, render
 
     if {"-h", "--help"} & set(arguments):
-        return _help("tfalloc doctor [SETTINGS]", TAKES)
+        return _help("tfalloc doctor [SETTINGS]", Scope.DOCTOR)
     findings = examine(from_arguments(arguments))
     print(render(findings))
     return int(any(finding.fix for finding in findings))
 
 
 def _dispatch(arguments: list[str]) -> int:
+    """Runs the subcommand, and returns its exit status."""
     # argparse would take --gpu 1 for an option of its own.
     if arguments[:1] == ["run"]:
         return _run(arguments[1:])
@@ -74,6 +80,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status: 2 for a refusal, 128 + N for signal N."""
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except TfallocError as error:

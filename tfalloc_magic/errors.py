@@ -1,13 +1,11 @@
 """The errors that users see. Each message says what to do next."""
 
-from __future__ import annotations
-
 
 class TfallocError(Exception):
     """The base of every error that tfalloc_magic raises."""
 
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this in place of a traceback through our own frames."""
+        """Returns the lines that IPython shows in place of a traceback through our own frames."""
         return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
 
 
@@ -24,7 +22,7 @@ class ShareError(TfallocError, ValueError):
 
 
 class TravelError(TfallocError):
-    """A value cannot go to a worker or come back from one."""
+    """A value cannot be transferred to a worker or back from one."""
 
 
 class WorkerError(TfallocError):

@@ -1,13 +1,14 @@
-"""Sizes and durations as text."""
+"""Formats sizes and durations for people to read."""
 
-from __future__ import annotations
+from itertools import pairwise
 
 MIB = 1 << 20
 GIB = 1 << 30
+_TIME_UNITS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 
 
 def format_size(size: int) -> str:
-    """Bytes in binary units, as nvidia-smi counts them: ``512 MiB``, ``7.5 GiB``."""
+    """Formats bytes in binary units, as nvidia-smi counts them: ``512 MiB``, ``7.5 GiB``."""
     if size >= GIB:
         return f"{size / GIB:.1f}".removesuffix(".0") + " GiB"
     if size >= MIB or size == 0:
@@ -16,14 +17,12 @@ def format_size(size: int) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """``0.25 s``, ``42 s``, ``5 min 3 s``, ``2 h 10 min``, ``3 d 4 h``."""
+    """Formats seconds: ``0.25 s``, ``42 s``, ``5 min 3 s``, ``2 h 10 min``, ``3 d 4 h``."""
     if seconds < 9.95:
         return f"{round(seconds, 2):.2g} s"
     whole = round(seconds)
-    for large, small, step, unit in (("d", "h", 86400, 3600), ("h", "min", 3600, 60)):
+    for (large, step), (small, unit) in pairwise(_TIME_UNITS.items()):
         if whole >= step:
             rest = whole % step // unit
             return f"{whole // step} {large}" + (f" {rest} {small}" if rest else "")
-    if whole >= 60:
-        return f"{whole // 60} min" + (f" {whole % 60} s" if whole % 60 else "")
     return f"{whole} s"

@@ -1,4 +1,6 @@
-"""Run by the doctor in the interpreter under examination, which may have nothing of ours.
+"""Reports on CUDA and TensorFlow from inside the interpreter that the doctor examines.
+
+That interpreter may not have tfalloc_magic, so this script imports nothing of ours.
 
 It prints a JSON line after each step, so that a crash shows how far it got. It lists devices but
 starts no context, so it takes no GPU memory.
@@ -14,10 +16,12 @@ from importlib import metadata
 
 
 def tell(**facts: object) -> None:
+    """Prints facts on a line of their own, even if a library has left one unfinished."""
     print("\ntfalloc-probe " + json.dumps(facts), flush=True)
 
 
 def ask_driver() -> None:
+    """Reports whether libcuda loads, the version of CUDA that it supports, and cuInit's code."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
@@ -29,6 +33,7 @@ def ask_driver() -> None:
 
 
 def main() -> None:
+    """Reports on Python, the driver, TensorFlow's import and its GPUs, in that order."""
     names = {str(package.metadata["Name"]).lower() for package in metadata.distributions()}
     builds = sorted(names & {"tensorflow", "tensorflow-cpu", "tensorflow_cpu", "tf-nightly"})
     tell(python=platform.python_version(), builds=builds)
@@ -39,10 +44,10 @@ def main() -> None:
         build = tf.sysconfig.get_build_info()
     except BaseException as error:
         absent = error.name if isinstance(error, ModuleNotFoundError) else None
+        # A failed import leaves no module. If there is one, something else has that name.
         module = sys.modules.get("tensorflow")
-        where = getattr(module, "__file__", None) or next(
-            iter(getattr(module, "__path__", [])), None
-        )
+        folders = iter(getattr(module, "__path__", []))
+        where = getattr(module, "__file__", None) or next(folders, None)
         text = "".join(traceback.format_exception_only(type(error), error)).strip()
         tell(import_error=text, absent=absent, impostor=where)
         return

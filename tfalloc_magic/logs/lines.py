@@ -1,7 +1,5 @@
 """Turns a stream of output into the lines that a terminal would end up showing."""
 
-from __future__ import annotations
-
 import re
 
 MAX_LINE = 16 * 1024
@@ -11,10 +9,11 @@ _CUT = b"[...] "
 # Nested progress bars go up with an escape, and come down again with a newline.
 _UP_AND_DOWN = re.compile(rb"\x1b\[A(?:\x1b\[A(?:\x1b\[A\n)?\n)?\n")
 _CONTINUATION = bytes(range(0x80, 0xC0))
+"""The bytes that follow the first of a character in UTF-8."""
 
 
 def _last_state(line: bytes) -> bytes:
-    """What is left after carriage returns and backspaces."""
+    """Returns what is left of a line after its carriage returns and backspaces."""
     state = line.rstrip(b"\r\b").rpartition(b"\r")[2]
     if b"\b" not in state:
         return state
@@ -23,33 +22,35 @@ def _last_state(line: bytes) -> bytes:
         if piece[0] != 8:
             shown += piece
             continue
-        for _ in range(min(len(piece), len(shown))):
+        for _ in range(min(len(piece), len(shown))):  # A backspace removes a whole character.
             while shown and shown.pop() in _CONTINUATION:
                 pass
     return bytes(shown)
 
 
-class Lines:
+class LineSplitter:
+    """A splitter of bytes into lines, each in its final state and at most `longest` bytes."""
+
     def __init__(self, longest: int = MAX_LINE) -> None:
         self._longest = longest
-        self._open = bytearray()
-        self._tidy_at = 4096
+        self._partial = bytearray()
+        """What has come since the last newline."""
+        self._compact_at = 4096
 
     def feed(self, data: bytes) -> list[bytes]:
-        """The lines that this data completes, without their newlines."""
+        """Returns the lines that this data completes, without their newlines."""
         if b"\n" not in data:
-            self._open += data
-            if len(self._open) > self._tidy_at:
-                self._tidy()
+            self._partial += data
+            self._compact()
             return []
-        if self._open:
-            data = bytes(self._open) + data
+        if self._partial:
+            data = bytes(self._partial) + data
         if b"\x1b[A" in data:
             data = _UP_AND_DOWN.sub(b"\r", data)
         lines = data.split(b"\n")
-        self._open[:] = lines.pop()
-        if len(self._open) > self._tidy_at:
-            self._tidy()
+        self._partial[:] = lines.pop()
+        self._compact()
+        # Each pass over the lines is skipped if it can be, to keep up with a flood of plain output.
         if b"\r" in data or b"\b" in data:
             lines = [_last_state(line) for line in lines]
         if len(data) > self._longest and max(map(len, lines), default=0) > self._longest:
@@ -57,15 +58,21 @@ class Lines:
         return lines
 
     def unfinished(self) -> bytes:
-        return self._bounded(_last_state(bytes(self._open)))
+        """Returns the present state of the line that has no newline yet."""
+        return self._bounded(_last_state(bytes(self._partial)))
 
     def _bounded(self, line: bytes) -> bytes:
+        """Cuts the start off a line that is too long, between two characters."""
         if len(line) <= self._longest:
             return line
         return _CUT + line[len(_CUT) - self._longest :].lstrip(_CONTINUATION)
 
-    def _tidy(self) -> None:
-        """Drops what can no longer show. Trailing moves of the cursor still act on what follows."""
-        moves = self._open[len(self._open.rstrip(b"\r\b")) :]
-        self._open[:] = self.unfinished() + (b"\r" if b"\r" in moves else moves[: self._longest])
-        self._tidy_at = max(4096, 2 * len(self._open))
+    def _compact(self) -> None:
+        """Drops what can no longer show from the unfinished line, whenever that has doubled."""
+        if len(self._partial) <= self._compact_at:
+            return
+        # Trailing moves of the cursor are kept, since they still act on what follows.
+        moves = self._partial[len(self._partial.rstrip(b"\r\b")) :]
+        moves = bytearray(b"\r") if b"\r" in moves else moves[: self._longest]
+        self._partial[:] = self.unfinished() + moves
+        self._compact_at = max(4096, 2 * len(self._partial))

@@ -1,13 +1,16 @@
-"""Reads one setting's value from text. Each reader raises ValueError with what to write instead."""
+"""Reads one setting's value from text.
 
-from __future__ import annotations
+A reader that cannot be sure what was meant raises ValueError with what to write instead. The parser
+makes a sentence of that, and puts the setting's name in place of ``{key}``.
+"""
 
 import keyword
 import os
 import re
 import shlex
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fractions import Fraction
@@ -17,12 +20,14 @@ from tfalloc_magic.units import MIB
 
 YEAR = 365 * 86400.0
 """The longest duration. ``never`` and ``forever`` stand for it."""
-MOST_CARDS = 64
+_MAX_GPUS = 64
+INVISIBLE = "\u200b\u200c\u200d\u200e\u200f\u2060\ufeff"
+"""Characters of no width, which come along with pasted text."""
 
 _LOOKALIKES = str.maketrans(
     {
         **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-"),
-        **dict.fromkeys("\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\u00ad"),
+        **dict.fromkeys(INVISIBLE + "\u00ad"),
         **dict.fromkeys("\u2018\u2019\u201a", "'"),
         **dict.fromkeys("\u201c\u201d\u201e\u00ab\u00bb", '"'),
         "\u2044": "/",
@@ -32,13 +37,17 @@ _LOOKALIKES = str.maketrans(
 _NUMBER = r"\+?(?:\d+(?:[.,_]\d+)*\.?|[.,]\d+)(?:e[+-]?\d{1,2})?"
 _YES = ("on", "true", "yes", "y", "1", "enable", "enabled")
 _NO = ("off", "false", "no", "n", "0", "disable", "disabled")
+_NO_TIME = ("off", "no", "none", "false")
+_ZERO_SHARE = "a share must be above 0. To use no GPU, write gpu=none"
 
 
 @dataclass(frozen=True)
 class GpuChoice:
+    """The GPUs that `gpu=` asks for, before they are matched with the machine's."""
+
     kind: Literal["all", "none", "auto", "named"]
     names: tuple[str, ...] = ()
-    """Each is a number, ``card:slice``, or the start of a UUID."""
+    """Each is a number, ``gpu:slice`` for MIG, or the start of a UUID."""
     count: int | None = None
     """How many GPUs it asks for; ``None`` for all."""
 
@@ -48,22 +57,23 @@ class GpuChoice:
         return ",".join(self.names) or self.kind
 
 
-def plain(text: str) -> str:
+def normalize(text: str) -> str:
     """Undoes what word processors, web pages and input methods do to ASCII."""
     return unicodedata.normalize("NFKC", text).translate(_LOOKALIKES).strip()
 
 
 def _folded(text: str) -> str:
-    return plain(text).lower()
+    return normalize(text).lower()
 
 
 def _items(text: str) -> list[str]:
-    inner = re.sub(r"^[\[({](.*)[\])}]$", r"\1", plain(text), flags=re.DOTALL)
+    """Splits a list, with or without brackets around it and quotes around its items."""
+    inner = re.sub(r"^[\[({](.*)[\])}]$", r"\1", normalize(text), flags=re.DOTALL)
     return [item for word in re.split(r"[\s,;]+", inner) if (item := word.strip("'\""))]
 
 
 def _number(text: str, unit: str = "") -> Fraction:
-    """Takes a decimal comma, unless it might as well separate thousands."""
+    """Reads a number exactly. It takes a decimal comma, unless that might separate thousands."""
     text = text.removeprefix("+").replace("_", "")
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         whole, decimal = text.replace(",", ""), text.replace(",", ".")
@@ -73,7 +83,14 @@ def _number(text: str, unit: str = "") -> Fraction:
     return Fraction(text.replace(",", "."))
 
 
+def _misspelt(word: str, choices: Iterable[str], forms: str) -> ValueError:
+    """Returns an error that suggests the nearest choice, or else the `forms` that are taken."""
+    near = get_close_matches(word[:20], choices, 1)
+    return ValueError(f"did you mean {{key}}={near[0]}?" if near else f"write {forms}")
+
+
 def gpu(text: str) -> GpuChoice:
+    """Reads ``all``, ``none``, ``auto``, ``auto:2`` or a list of GPUs."""
     word = _folded(text)
     if word in ("all", "*"):
         return GpuChoice("all")
@@ -81,18 +98,19 @@ def gpu(text: str) -> GpuChoice:
         return GpuChoice("none", count=0)
     if auto := re.fullmatch(r"(?:auto|any)(?:\s*:?\s*(\d{1,9}))?", word):
         wanted = int(auto[1] or 1)
-        if not 1 <= wanted <= MOST_CARDS:
-            raise ValueError(f"auto takes 1 to {MOST_CARDS} GPUs, as in gpu=auto:2")
+        if not 1 <= wanted <= _MAX_GPUS:
+            raise ValueError(f"auto takes 1 to {_MAX_GPUS} GPUs, as in gpu=auto:2")
         return GpuChoice("auto", count=wanted)
-    names = [name for item in _items(text) for name in _card_names(item)]
-    if not 1 <= len(names) <= MOST_CARDS:
-        raise ValueError(f"name 1 to {MOST_CARDS} GPUs, or write gpu=none for the CPU")
+    names = [name for item in _items(text) for name in _gpu_names(item)]
+    if not 1 <= len(names) <= _MAX_GPUS:
+        raise ValueError(f"name 1 to {_MAX_GPUS} GPUs, or write gpu=none for the CPU")
     if len(set(names)) < len(names):
         raise ValueError("a GPU is named twice")
     return GpuChoice("named", tuple(names), len(names))
 
 
-def _card_names(item: str) -> list[str]:
+def _gpu_names(item: str) -> list[str]:
+    """Reads one item of a list of GPUs: a number, a range, a MIG slice or a UUID."""
     word = item.lower()
     if found := re.fullmatch(r"(?:/?(?:(?:physical_)?device:)?(?:gpu|cuda):?)?(\d{1,4})", word):
         return [str(int(found[1]))]
@@ -102,15 +120,12 @@ def _card_names(item: str) -> list[str]:
         return [f"{int(found[1])}:{int(found[2])}"]
     if found := re.fullmatch(r"(gpu-|mig-gpu-|mig-)([0-9a-f][0-9a-f/-]{0,47})", word):
         return [found[1].upper() + found[2]]
-    near = get_close_matches(word[:20], ["auto", "all", "none"], 1)
-    raise ValueError(
-        f"did you mean gpu={near[0]}?"
-        if near
-        else "write a GPU's number or UUID, a list such as 0,1, or auto, auto:2, all or none"
-    )
+    forms = "a GPU's number or UUID, a list such as 0,1, or auto, auto:2, all or none"
+    raise _misspelt(word, ["auto", "all", "none"], forms)
 
 
 def fraction(text: str) -> float:
+    """Reads a share of a GPU: ``0.5``, ``50%`` or ``1/2``."""
     word = _folded(text)
     if ratio := re.fullmatch(r"(\d{1,9})\s*/\s*([1-9]\d{0,8})", word):
         value = Fraction(int(ratio[1]), int(ratio[2]))
@@ -123,17 +138,18 @@ def fraction(text: str) -> float:
         if not found[2] and value > 100:
             raise ValueError(f"frac is a share of the GPU. For a size, write mem={found[1]}MiB")
     elif re.fullmatch(rf"{_NUMBER}\s*[kmgt]i?b?", word):
-        raise ValueError(f"frac is a share of the GPU. For a size, write mem={plain(text)}")
+        raise ValueError(f"frac is a share of the GPU. For a size, write mem={normalize(text)}")
     else:
         raise ValueError("write a share of the GPU above 0, such as 0.5 or 50%")
     if not value:
-        raise ValueError("a share must be above 0. To use no GPU, write gpu=none")
+        raise ValueError(_ZERO_SHARE)
     if not 1e-9 <= value <= 100:
         raise ValueError("it is out of range. Write a share such as 0.5 or 50%")
     return float(value)
 
 
 def size(text: str) -> int:
+    """Reads a size as bytes. Every unit is binary, as in nvidia-smi, so 1GB is 1GiB."""
     word = _folded(text)
     units = r"([kmgt])(?:i?[bo]?|i?bytes?|(?:ilo|ega|iga|era|ibi|ebi)bytes?|igs?|egs?)|(b|bytes?)"
     found = re.fullmatch(rf"({_NUMBER})\s*(?:{units})?", word)
@@ -154,9 +170,10 @@ def size(text: str) -> int:
 
 
 def positive_size(text: str) -> int:
+    """Reads the size of a share, which cannot be 0."""
     if value := size(text):
         return value
-    raise ValueError("a share must be above 0. To use no GPU, write gpu=none")
+    raise ValueError(_ZERO_SHARE)
 
 
 _SECONDS = {
@@ -166,9 +183,11 @@ _SECONDS = {
     "h|hrs?|hours?": Fraction(3600),
     "d|days?": Fraction(86400),
 }
+"""The length of each unit of time, by the pattern of its spellings."""
 
 
 def duration(text: str) -> float:
+    """Reads ``90``, ``1h30m``, Slurm's ``1-12:00:00`` or ``forever`` as seconds."""
     word = _folded(text)
     if word in ("never", "forever", "inf", "infinite", "unlimited"):
         return YEAR
@@ -178,9 +197,9 @@ def duration(text: str) -> float:
         raise ValueError("it is ambiguous. Write {0}h{1}m or {0}m{1}s".format(*clock.groups()))
     elif re.fullmatch(_NUMBER, word):
         word += "s"
-    total, part = Fraction(0), re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+    total = Fraction(0)
     while True:
-        found = part.match(word)
+        found = re.match(rf"({_NUMBER})\s*([a-z]+)\s*", word)
         scales = [s for unit, s in _SECONDS.items() if found and re.fullmatch(unit, found[2])]
         if not found or not scales:
             raise ValueError("write a duration such as 90s, 5m or 1h30m")
@@ -192,27 +211,32 @@ def duration(text: str) -> float:
     return round(float(total), 6)
 
 
-def patience(text: str) -> float:
-    return 0.0 if _folded(text) in ("off", "no", "none", "false", "never") else duration(text)
+def wait(text: str) -> float:
+    """Reads how long to queue. ``off`` and ``never`` mean not at all."""
+    return 0.0 if _folded(text) in (*_NO_TIME, "never") else duration(text)
 
 
-def idleness(text: str) -> float:
-    return YEAR if _folded(text) in ("off", "no", "none", "false") else duration(text)
+def time_limit(text: str) -> float:
+    """Reads the time after which something ends. ``off`` and ``never`` mean no limit."""
+    return YEAR if _folded(text) in _NO_TIME else duration(text)
 
 
-def deadline(text: str) -> float:
-    if value := idleness(text):
+def positive_time_limit(text: str) -> float:
+    """Reads a time limit that cannot be 0."""
+    if value := time_limit(text):
         return value
     raise ValueError("it must be above 0. For no limit, write {key}=never")
 
 
 def switch(text: str) -> bool:
-    if _folded(text) in _YES + _NO:
-        return _folded(text) in _YES
+    """Reads ``on`` or ``off``, in any of their usual spellings."""
+    if (word := _folded(text)) in _YES + _NO:
+        return word in _YES
     raise ValueError("write on or off")
 
 
 def count(text: str) -> int:
+    """Reads a whole number above 0: ``1000``, ``1,000`` or ``1k``."""
     found = re.fullmatch(r"\+?(\d{1,9}|\d{1,3}(?:[_, ]\d{3}){1,2})(?:\.0)?(k?)", _folded(text))
     value = int(re.sub(r"\D", "", found[1])) * (1000 if found[2] else 1) if found else 0
     if 1 <= value < 10**9:
@@ -221,45 +245,46 @@ def count(text: str) -> int:
 
 
 def thread_count(text: str) -> int:
+    """Reads the size of a pool of threads."""
     if (value := count(text)) <= 4096:
         return value
     raise ValueError("the most is 4096")
 
 
 def process_limit(text: str) -> int | Literal["max"]:
+    """Reads a soft limit on processes, where ``max`` stands for the hard limit."""
     if _folded(text) in ("max", "hard", "unlimited"):
         return "max"
-    try:
+    with suppress(ValueError):
         return count(text)
-    except ValueError:
-        raise ValueError("write a whole number, or max") from None
+    raise ValueError("write a whole number, or max")
 
 
-def one_of(**spellings: tuple[str, ...]) -> Callable[[str], str]:
+def _one_of(**spellings: tuple[str, ...]) -> Callable[[str], str]:
+    """Makes a reader of a few choices. Each keyword is a choice, with its other spellings."""
+
     def read(text: str) -> str:
         word = _folded(text)
         for name, others in spellings.items():
             if word == name or word in others:
                 return name
-        near = get_close_matches(word[:20], spellings, 1)
-        raise ValueError(
-            f"did you mean {{key}}={near[0]}?" if near else f"write {' or '.join(spellings)}"
-        )
+        raise _misspelt(word, spellings, " or ".join(spellings))
 
     return read
 
 
-loglevel = one_of(
+loglevel = _one_of(
     info=("0", "all", "debug", "verbose"),
     warning=("1", "warn", "warnings"),
     error=("2", "err", "errors"),
     off=("3", "none", "silent", "quiet", "fatal", "false"),
 )
-isolate = one_of(all=_YES, off=(*_NO, "none"))
-place = one_of(local=("here",), slurm=())
+isolate = _one_of(all=_YES, off=(*_NO, "none"))
+launcher = _one_of(local=("here",), slurm=())
 
 
 def names(text: str) -> tuple[str, ...]:
+    """Reads a list of variables' names, without repeats. ``none`` is the empty list."""
     if _folded(text) == "none":
         return ()
     found = _items(text)
@@ -270,16 +295,15 @@ def names(text: str) -> tuple[str, ...]:
 
 
 def path(text: str) -> str:
-    try:
-        usable = text.strip() and b"\0" not in os.fsencode(text)
-    except UnicodeError:
-        usable = False
-    if not usable:
-        raise ValueError("write a path")
-    return os.path.expanduser(text)
+    """Reads a path that the system can take, and expands ``~``. It need not exist."""
+    with suppress(UnicodeError):
+        if text.strip() and b"\0" not in os.fsencode(text):
+            return os.path.expanduser(text)
+    raise ValueError("write a path")
 
 
 def arguments(text: str) -> tuple[str, ...]:
+    """Splits a command's arguments as a shell would, but expands nothing."""
     if "\0" in text:
         raise ValueError("an argument cannot hold a NUL")
     try:

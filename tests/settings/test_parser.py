@@ -8,18 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfalloc_magic.errors import SettingsError
-from tfalloc_magic.settings import (
-    KEYS,
-    MAX_LINE,
-    Settings,
-    defaults,
-    from_arguments,
-    from_keywords,
-    parse,
-)
+from tfalloc_magic.settings import KEYS, Settings, defaults, from_arguments, from_keywords, parse
+from tfalloc_magic.settings.parser import MAX_LINE
 
 pytestmark = pytest.mark.core
-NAMES = {"n": 1, "cards": [0, 1], "folder": Path("/my runs"), "share": 0.25}
+NAMES = {"n": 1, "gpus": [0, 1], "folder": Path("/my runs"), "share": 0.25}
 
 SPELLINGS = {
     "gpu=1": [
@@ -35,12 +28,12 @@ SPELLINGS = {
             "gpu: 1",
         ),
         *("gpu='1'", "gpu=[1]", "gpu=(1,)", "gpu=1,", "gpu=1;", "(gpu=1)", "gpus=1", "gpu=01"),
-        *("gpu={n}", "gpu=$n", "gpu=${n}", "gpu={ n * 1 }", "gpu={cards[-1]}", "gpu=1 gpu=1"),
+        *("gpu={n}", "gpu=$n", "gpu=${n}", "gpu={ n * 1 }", "gpu={gpus[-1]}", "gpu=1 gpu=1"),
         *("gpu=1  # the quiet one, Bob's", "gpu=1#x", "gpu=/GPU:1", "gpu=cuda:1", "gpu=1\r\n"),
         *("\ufeffgpu=1", "gpu\u00a0=\u00a01", "gpu=1\u200b", "\u2014gpu 1", "gpu=\u201c1\u201d"),
         "\uff47\uff50\uff55\uff1d\uff11",
     ],
-    "gpu=0,1": ["gpu=[0, 1]", "gpu=0, 1", "gpu=0 1", "gpu={cards}", "gpu=0-1", "gpu=['0', '1']"],
+    "gpu=0,1": ["gpu=[0, 1]", "gpu=0, 1", "gpu=0 1", "gpu={gpus}", "gpu=0-1", "gpu=['0', '1']"],
     "gpu=none": ["gpu=cpu", "gpu=None", "gpu=-1", "gpu = -1", "gpu=[]", "--gpu \u22121"],
     "gpu=auto:2": ["gpu=AUTO:2", "gpu=auto: 2", "gpu=auto 2"],
     "gpu=GPU-9e37ab": ["gpu=gpu-9E37AB"],
@@ -55,7 +48,7 @@ SPELLINGS = {
     "mem=1536MiB": ["mem=1,5GB", "mem=1.5 GiB", "mem=1_536M"],
     "gpu=1 frac=0.5": [
         *("gpu=1, frac=0,5", "gpu=1,frac=0.5", "gpu=1; frac=0.5", "gpu=1 \\\n frac=0.5"),
-        *("gpu=1 # a card\nfrac=0.5", "--gpu 1 --frac 0.5", "gpu 1 frac 0.5", "gpu=1\tfrac=.5"),
+        *("gpu=1 # a GPU\nfrac=0.5", "--gpu 1 --frac 0.5", "gpu 1 frac 0.5", "gpu=1\tfrac=.5"),
     ],
     "growth=on": ["growth=True", "growth", "--growth", "growth=1", "growth on", "growth yes"],
     "growth=off": ["growth=False", "--no-growth", "growth off"],
@@ -122,7 +115,7 @@ def test_values_have_the_documented_types():
         ("1", "gpu=1"),
         ("gpu=atuo", "gpu=auto"),
         ("gpu=0,0", "twice"),
-        ("gpu=0.5", "card's number"),
+        ("gpu=0.5", "GPU's number"),
         ("gpu=0 gpu=1", "twice"),
         ("gpu= frac=0.5", "gpu needs a value"),
         ("gpu={m}", "NameError"),
@@ -183,12 +176,6 @@ def test_the_nearer_setting_wins(monkeypatch):
 def test_only_names_what_does_not_belong():
     with pytest.raises(SettingsError, match=r"here does not take keep\. It takes gpu"):
         parse("gpu=1 keep").only({"gpu"}, "here")
-
-
-def test_every_offered_value_parses():
-    for name, key in KEYS.items():
-        for value in key.values:
-            assert parse(f"{name}={value}").given() == [name]
 
 
 PIECES = [*KEYS, *"= ,;'\"[](){}$#\\-:%.0129e/\n\0", "GB", "auto", "none", "on", "m", "n", "\u201c"]

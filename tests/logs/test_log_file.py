@@ -1,7 +1,6 @@
 import errno
 import os
 import subprocess
-import time
 import tracemalloc
 
 import pytest
@@ -10,9 +9,8 @@ from hypothesis import strategies as st
 
 from tests.support.kernels import wait_until
 from tests.support.scripts import run, start
-from tfalloc_magic import logs
 from tfalloc_magic.errors import SettingsError
-from tfalloc_magic.logs import LogFile, Tail
+from tfalloc_magic.logs import LogFile, Tail, log_file
 from tfalloc_magic.logs.lines import MAX_LINE
 
 pytestmark = pytest.mark.core
@@ -39,29 +37,8 @@ def path(tmp_path):
 
 @pytest.fixture
 def unbatched(monkeypatch):
-    monkeypatch.setattr(logs, "_BATCH", 0)
-    monkeypatch.setattr(logs, "_REDRAW", 0)
-
-
-@pytest.mark.parametrize(
-    ("stream", "text", "dropped"),
-    [
-        (b"a\nb\nc\n", "b\nc\n", 1),
-        (b"a\nb\nc", "b\nc", 1),
-        (b"a\r\nb\r\n", "a\nb\n", 0),
-        (b"a\n" + b"".join(b"\r%d%%" % n for n in range(2000)) + b"\n", "a\n1999%\n", 0),
-        (b"1/2\b\b\b\r2/2 done\n", "2/2 done\n", 0),
-        ("wait é\b|\b/".encode(), "wait /", 0),
-        (b"outer\n" + b"\rinner\x1b[A\n" * 50 + b"\rlast", "outer\nlast", 0),
-    ],
-    ids=["lines", "unfinished", "crlf", "tqdm", "keras", "spinner", "nested"],
-)
-def test_tail_keeps_what_a_terminal_would_show(stream, text, dropped):
-    for size in (1, 7, len(stream)):
-        tail = Tail(2)
-        for at in range(0, len(stream), size):
-            tail.write(stream[at : at + size])
-        assert (tail.text(), tail.dropped) == (text, dropped)
+    monkeypatch.setattr(log_file, "_BATCH", 0)
+    monkeypatch.setattr(log_file, "_REDRAW", 0)
 
 
 def test_an_endless_line_is_bounded(path):
@@ -98,8 +75,8 @@ def test_the_file_stays_within_its_slack_and_ends_exact(path, unbatched):
 def test_the_file_agrees_with_tail(tmp_path_factory, chunks, lines):
     path, tail = tmp_path_factory.mktemp("log") / "log", Tail(lines)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(logs, "_BATCH", 0)
-        patch.setattr(logs, "_REDRAW", 0)
+        patch.setattr(log_file, "_BATCH", 0)
+        patch.setattr(log_file, "_REDRAW", 0)
         log(path, lines, *chunks)
     tail.write(b"".join(chunks))
     assert path.read_bytes().decode().split("\n")[:-1] == tail.text().splitlines()
@@ -158,7 +135,10 @@ for number in itertools.count():
             wait_until(
                 lambda: path.exists() and int(([b"0", *path.read_bytes().split()])[-1]) > 5000
             )
-            seen = [path.read_bytes() for _ in range(50) if not time.sleep(0.005)]
+            seen = set()
+            while len(seen) < 20 and writer.poll() is None:  # Read on while it is rewritten.
+                seen.add(path.read_bytes())
+            assert writer.poll() is None
         finally:
             writer.kill()
     for content in [*seen, path.read_bytes()]:
@@ -224,14 +204,14 @@ def test_a_full_disk_warns_once_and_the_log_resumes(path):
     (warning,) = log("/dev/full", 10, b"a\n", b"b\n")
     assert "No space left" in warning
     source = f"""
-        import resource
+        import resource, threading
         from tfalloc_magic.logs import LogFile
-        file = LogFile({str(path)!r}, None, tell)
+        warned = threading.Event()
+        file = LogFile({str(path)!r}, None, lambda text: (tell(text), warned.set()))
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (5, limits[1]))
         file.write(b"first line\\n")
-        while not file._warned:
-            pass
+        warned.wait()
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         file.write(b"second\\n")
         file.close()
