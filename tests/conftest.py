@@ -1,15 +1,34 @@
+"""Fixtures for every test, and the order in which pytest's workers take the tests."""
+
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from tests.support.kernels import Kernel
+from tests.support.kernels import CPU_ONLY, WITHOUT_TENSORFLOW, Kernel
 from tests.support.needs import need, real_gpu
 from tests.support.simulator import Machine
+
+GROUPS = [
+    "tests/workers/launchers/slurm/",
+    "tests/test_installs.py",
+    "tests/workers/",
+    "tests/ipython/",
+    "tests/frameworks/",
+    "tests/shares/",
+    "tests/transfer/",
+    "tests/labextension/",
+    "tests/test_notebooks.py",
+]
+"""Each of these runs in one pytest worker, so that its tests share an import of TensorFlow.
+
+The longest come first. Every other file is a group of its own, and these fill the gaps at the end.
+"""
 
 
 def pytest_configure():
@@ -17,13 +36,21 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the marks in its own hook.
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.get_closest_marker("install"))  # The longest go first.
+    def group_of(item):
+        path = item.nodeid.partition("::")[0]
+        return next((group for group in GROUPS if path.startswith(group)), path)
+
+    ranks = {group: rank for rank, group in enumerate(GROUPS)}
+    items.sort(key=lambda item: ranks.get(group_of(item), len(ranks)))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(Path(group_of(item)).stem))
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not real_gpu():
-        pytest.skip("needs a real NVIDIA card")
+        pytest.skip("needs a real NVIDIA GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,7 +64,7 @@ def private_home(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def new_machine(tmp_path_factory):
-    """`new_machine("6144,24576", GPUSIM_KERNELS="noop")` makes a machine with those cards."""
+    """`new_machine("6144,24576", GPUSIM_KERNELS="noop")` makes a machine with those GPUs."""
     need(sys.platform == "linux" and shutil.which("gcc"), "the simulated driver needs gcc on Linux")
     libraries = tmp_path_factory.mktemp("gpusim")
     subprocess.run(
@@ -46,35 +73,40 @@ def new_machine(tmp_path_factory):
         check=True,
         stdout=subprocess.DEVNULL,
     )
-    return lambda *cards, **variables: Machine(
-        libraries, tmp_path_factory.mktemp("ledger"), *cards, **variables
+    return lambda *gpus, **variables: Machine(
+        libraries, tmp_path_factory.mktemp("ledger"), *gpus, **variables
     )
 
 
 @pytest.fixture
 def new_kernel(tmp_path):
     """`new_kernel(env=machine.env)` starts a kernel in `tmp_path` with the extension loaded."""
-    started = []
-
-    def start(**options):
-        started.append(Kernel(options.pop("cwd", tmp_path), **options))
-        return started[-1]
-
-    yield start
-    for kernel in started:
-        kernel.close()
+    with ExitStack() as stack:
+        yield lambda cwd=tmp_path, **options: stack.enter_context(Kernel(cwd, **options))
 
 
 @pytest.fixture(scope="module")
-def module_kernel(tmp_path_factory):
-    kernel = Kernel(tmp_path_factory.mktemp("notebook"), env={"CUDA_VISIBLE_DEVICES": ""})
-    yield kernel
-    kernel.close()
+def shared_kernel(tmp_path_factory):
+    """The process behind `kernel`. A folder's conftest.py may give it a wider scope."""
+    with Kernel(tmp_path_factory.mktemp("notebook"), env=CPU_ONLY) as kernel:
+        yield kernel
 
 
 @pytest.fixture
-def kernel(module_kernel):
-    """A CPU kernel with no variables. A test file shares one, to import TensorFlow only once."""
-    yield module_kernel
-    module_kernel.ok("%tfalloc reset")
-    module_kernel.ok("%reset -f")
+def kernel(shared_kernel):
+    """A CPU kernel with no variables. Tests share it, so that TensorFlow is imported only once."""
+    yield shared_kernel
+    shared_kernel.reset()
+
+
+@pytest.fixture(scope="module")
+def shared_bare_kernel(tmp_path_factory):
+    with Kernel(tmp_path_factory.mktemp("notebook"), env=CPU_ONLY | WITHOUT_TENSORFLOW) as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def bare_kernel(shared_bare_kernel):
+    """A kernel like `kernel` that has no TensorFlow, so that a new template costs little."""
+    yield shared_bare_kernel
+    shared_bare_kernel.reset()

@@ -7,7 +7,7 @@ import textwrap
 import psutil
 import pytest
 
-from tests.support.kernels import wait_until
+from tests.support.kernels import CPU_ONLY, WITHOUT_TENSORFLOW, wait_until
 from tests.support.processes import alive
 from tests.support.scripts import complete, start
 
@@ -20,21 +20,23 @@ SETUP = """
 
 
 @pytest.fixture
-def notebook(kernel):
-    kernel.ok(SETUP)
-    return kernel
+def notebook(bare_kernel):
+    bare_kernel.ok(SETUP)
+    return bare_kernel
 
 
 def written(folder, source):
+    """Writes a script, and returns the arguments that make Python run it."""
     (folder / "script.py").write_text(textwrap.dedent(source))
     return ["script.py"]
 
 
-def run_script(folder, source, env=None):
-    return complete(written(folder, source), env or {"CUDA_VISIBLE_DEVICES": ""}, cwd=folder).stdout
+def run_script(folder, source, env=CPU_ONLY):
+    return complete(written(folder, source), env, cwd=folder).stdout
 
 
 def lingering(path):
+    """Waits until a task has entered `linger(path)`, and returns its pid."""
     return int(wait_until(lambda: path.exists() and path.read_text()))
 
 
@@ -209,14 +211,14 @@ def test_an_interrupted_script_leaves_nothing_running(tmp_path):
         SETUP
         + "    executor = Executor(1)\n    cf.wait([executor.submit(linger, n) for n in 'ab'])"
     )
-    with start(written(tmp_path, source), cwd=tmp_path) as script:
+    with start(written(tmp_path, source), WITHOUT_TENSORFLOW, cwd=tmp_path) as script:
         pid = lingering(tmp_path / "a")
         script.send_signal(signal.SIGINT)
         script.communicate(timeout=60)
     assert not alive(pid) and not (tmp_path / "b").exists()
 
 
-def test_tasks_pack_onto_the_cards_and_queue_for_room(new_machine, tmp_path):
+def test_tasks_pack_onto_the_gpus_and_queue_for_room(new_machine, tmp_path):
     machine = new_machine("9216,5120")
     stdout = run_script(
         tmp_path,
@@ -237,8 +239,8 @@ def test_tasks_pack_onto_the_cards_and_queue_for_room(new_machine, tmp_path):
     )
     runs = json.loads(stdout)
     most = {}
-    for card, began, _ in runs:
-        at_once = sum(other == card and start <= began < end for other, start, end in runs)
-        most[card] = max(most.get(card, 0), at_once)
+    for gpu, began, _ in runs:
+        at_once = sum(other == gpu and start <= began < end for other, start, end in runs)
+        most[gpu] = max(most.get(gpu, 0), at_once)
     assert len(runs) == 6 and sorted(most.values()) == [1, 2]
     assert machine.usage(0) == machine.usage(1) == {}

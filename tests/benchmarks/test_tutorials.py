@@ -1,3 +1,5 @@
+"""The tool that compares a tutorial's ordinary run with its isolated runs."""
+
 import base64
 import io
 import subprocess
@@ -8,7 +10,7 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 from PIL import Image
 
 from benchmarks.tutorials import compare
-from tests.support.kernels import ROOT, environment
+from tests.support.kernels import CPU_ONLY, ROOT, WITHOUT_TENSORFLOW, environment
 
 
 def printed(text, name="stdout"):
@@ -53,7 +55,7 @@ def test_a_notebook_is_run_in_three_ways(tmp_path):
     done = subprocess.run(
         [*command, "--setup", tmp_path / "setup.py"],
         cwd=ROOT,
-        env=environment({"CUDA_VISIBLE_DEVICES": "", "IPYTHONDIR": tmp_path}),
+        env=environment({**CPU_ONLY, **WITHOUT_TENSORFLOW, "IPYTHONDIR": tmp_path}),
         capture_output=True,
         text=True,
     )

@@ -6,32 +6,31 @@ import sys
 import pytest
 
 from tests.gpusim.driver import Driver, holder, uuid
-from tests.support.kernels import Kernel, environment, isolated, wait_until
-from tfalloc_magic.ipython.help import FOR_CELLS, FOR_KERNEL
-from tfalloc_magic.settings import KEYS
+from tests.support.kernels import HIDDEN_TENSORFLOW, Kernel, environment, isolated, wait_until
+from tfalloc_magic.settings import KEYS, Scope
 
 TAKE = "import tensorflow as tf\nheld = tf.raw_ops.Empty(shape=[{} << 18], dtype='float32')"
 
 
 @pytest.fixture(scope="module")
-def eight_cards(new_machine, tmp_path_factory):
+def eight_gpus(new_machine, tmp_path_factory):
     machine = new_machine(",".join(["8192"] * 8), CUDA_VISIBLE_DEVICES="4,6", GPUSIM_KERNELS="noop")
-    kernel = Kernel(tmp_path_factory.mktemp("notebook"), env=machine.env)
-    yield machine, kernel
-    kernel.close()
+    with Kernel(tmp_path_factory.mktemp("notebook"), env=machine.env) as kernel:
+        yield machine, kernel
 
 
 @pytest.fixture
-def server(eight_cards):
-    yield eight_cards
-    eight_cards[1].ok("%tfalloc reset")
+def server(eight_gpus):
+    """A machine with eight GPUs, and a kernel that was given two of them."""
+    yield eight_gpus
+    eight_gpus[1].ok("%tfalloc reset")
 
 
-def usage_during(machine, kernel, code, settings, card):
-    """What the card holds at the end of the cell, and the cell's result."""
+def usage_during(machine, kernel, code, settings, gpu):
+    """Returns what the GPU holds at the end of the cell, and the cell's result."""
     cell = kernel.start(isolated(f"{code}\ninput()\ndel held", settings), allow_stdin=True)
     kernel.client.get_stdin_msg(timeout=120)
-    usage = machine.usage(card)
+    usage = machine.usage(gpu)
     kernel.client.input("")
     return usage, kernel.finish(cell)
 
@@ -44,25 +43,25 @@ def test_loading_imports_no_tensorflow_and_starts_no_cuda(new_machine, new_kerne
     assert not kernel.eval("'libcuda.so' in open('/proc/self/maps').read()")
 
 
-def test_cards_are_counted_among_those_given(server):
+def test_gpus_are_counted_among_those_given(server):
     machine, kernel = server
     assert "GPU 6" in kernel.ok("%tfalloc gpu=1").stdout
-    for settings, card in [("", 6), ("gpu=0", 4), ("gpu=0", 4), ("gpu=1", 6)]:
-        usage, result = usage_during(machine, kernel, TAKE.format(100), settings, card)
+    for settings, gpu in [("", 6), ("gpu=0", 4), ("gpu=0", 4), ("gpu=1", 6)]:
+        usage, result = usage_during(machine, kernel, TAKE.format(100), settings, gpu)
         assert len(usage) == 1 and kernel.pid not in usage
-        assert f"GPU {card} as /GPU:0" in result.displays[-1]["text/plain"]
+        assert f"GPU {gpu} as /GPU:0" in result.displays[-1]["text/plain"]
         assert not any(machine.usage(index) for index in range(8))
     with holder(machine, 4000):
         chosen = kernel.isolated("import os; print(os.environ['CUDA_VISIBLE_DEVICES'])", "gpu=auto")
     assert chosen.stdout.strip() == uuid(6)
 
 
-def test_a_workers_own_workers_keep_to_the_kernels_card(server):
+def test_a_workers_own_workers_keep_to_the_kernels_gpu(server):
     kernel = server[1]
     kernel.ok("%tfalloc gpu=1 mem=2GB")
-    result = kernel.isolated("""
+    result = kernel.isolated(f"""
         import os, tfalloc_magic
-        print(tfalloc_magic.isolated(os.getenv)("CUDA_VISIBLE_DEVICES"))
+        print(tfalloc_magic.isolated(path="{HIDDEN_TENSORFLOW}")(os.getenv)("CUDA_VISIBLE_DEVICES"))
     """)
     assert result.stdout.strip() == uuid(6)
 
@@ -108,14 +107,15 @@ def test_a_cell_waits_for_its_share_and_can_be_interrupted(server):
 
 def test_an_idle_notebook_holds_no_gpu(server):
     machine, kernel = server
-    kernel.ok("%tfalloc gpu=0 frac=0.5 isolate=all idle=2s")
+    kernel.ok("%tfalloc gpu=0 frac=0.5 isolate=all")
     kernel.ok("import tensorflow as tf\nv = tf.Variable([1.0, 2.0])")
     assert len(machine.usage(4)) == 1
+    kernel.ok("%tfalloc idle=1s")
     wait_until(lambda: not machine.usage(4))
     assert kernel.ok("v.numpy().tolist(), v.device[-5:]").value == "([1.0, 2.0], 'GPU:0')"
 
 
-def test_bare_tfalloc_shows_the_cards_and_the_settings(server):
+def test_bare_tfalloc_shows_the_gpus_and_the_settings(server):
     kernel = server[1]
     kernel.ok("n = 1\n%tfalloc GPU = {n} mem='2 gb'  # mine")
     text = kernel.ok("%tfalloc").text
@@ -156,10 +156,10 @@ def test_without_a_driver_the_reason_is_given_once(new_machine, new_kernel, faul
 
 @pytest.mark.core
 def test_help_documents_every_setting(kernel):
-    assert set(FOR_KERNEL) | set(FOR_CELLS) == set(KEYS)
-    for magic, names in (("%tfalloc", FOR_KERNEL), ("%%tf_isolated", FOR_CELLS)):
+    assert {*Scope.KERNEL.keys, *Scope.CELL.keys} == set(KEYS)
+    for magic, scope in (("%tfalloc", Scope.KERNEL), ("%%tf_isolated", Scope.CELL)):
         page = kernel.ok(f"{magic}?").reply["payload"][0]["data"]["text/plain"]
-        assert all(KEYS[name].help in page for name in names)
+        assert all(KEYS[name].help in page for name in scope.keys)
 
 
 @pytest.mark.core

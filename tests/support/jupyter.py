@@ -12,6 +12,7 @@ import nbformat
 from jupyter_client import BlockingKernelClient
 
 from tests.support.kernels import ROOT, Kernel, environment, wait_until
+from tests.support.processes import PID
 
 BUNDLE = ROOT / "tfalloc_magic" / "labextension"
 
@@ -35,14 +36,14 @@ class ServedKernel(Kernel):
         self.client.load_connection_file(server.runtime / f"kernel-{self.id}.json")
         self.client.start_channels(hb=False)
         self.client.wait_for_ready(timeout=120)
-        self.pid = self.eval("__import__('os').getpid()")
+        self.pid = self.eval(PID)
 
     def close(self):
         self.client.stop_channels()
 
 
 class Server:
-    """By default it serves the checkout's extensions; with `installed`, those of `python`."""
+    """A JupyterLab server with the checkout's extensions, or with `installed`, `python`'s own."""
 
     def __init__(self, folder, env=None, config="", python=sys.executable, installed=False):
         self.folder = Path(folder)
@@ -79,7 +80,7 @@ class Server:
         self.start()
 
     def start(self):
-        """After `stop`, it comes back at the same address."""
+        """Starts the server. After `stop`, it comes back at the same address."""
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [self._python, "-m", "jupyterlab", f"--port={self.port}"],
@@ -102,7 +103,7 @@ class Server:
             return False
 
     def request(self, method, route, body=None, headers=None):
-        """The status and the decoded answer. `headers` replace the token."""
+        """Returns the status and the decoded answer. `headers` replace the token."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         headers = headers or {"Authorization": f"token {self.token}"}
         request = urllib.request.Request(self.url + route, data, headers, method=method)

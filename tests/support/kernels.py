@@ -19,7 +19,9 @@ ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 
 CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
-WITHOUT_TENSORFLOW = {"PYTHONPATH": f"{ROOT}/tests/support/without_tensorflow{os.pathsep}{_PATH}"}
+HIDDEN_TENSORFLOW = ROOT / "tests" / "support" / "without_tensorflow"
+"""A folder whose `tensorflow` package refuses to be imported."""
+WITHOUT_TENSORFLOW = {"PYTHONPATH": f"{HIDDEN_TENSORFLOW}{os.pathsep}{_PATH}"}
 """Variables under which `import tensorflow` fails at once, in a process and in its workers.
 
 Every `%load_ext` starts a template, which spends several seconds on that import. Add these to
@@ -174,6 +176,17 @@ class Kernel:
 
     def interrupt(self):
         self.manager.interrupt_kernel()
+
+    def reset(self):
+        """Ends any kept worker, and forgets the settings and the variables."""
+        self.ok("%tfalloc reset")
+        self.ok("%reset -f")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def close(self):
         self.client.stop_channels()

@@ -20,7 +20,7 @@ def real_gpu():
 
 
 def other_python():
-    """A real second environment. CI's has Python 3.10 and TensorFlow 2.15."""
+    """Returns the interpreter of a second environment. CI's has Python 3.10 and TensorFlow 2.15."""
     python = os.environ.get("TFALLOC_TEST_OTHER_PYTHON")
     need(python, "set TFALLOC_TEST_OTHER_PYTHON to a Python with another TensorFlow")
     return python

@@ -3,8 +3,12 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+
+PID = "__import__('os').getpid()"
+"""An expression for the id of whichever process runs a cell."""
 
 
 def alive(pid):
@@ -13,8 +17,20 @@ def alive(pid):
     return False
 
 
+class Helpers(NamedTuple):
+    """The three generations of processes below a kernel or script. Spares count as workers."""
+
+    supervisors: list[psutil.Process]
+    templates: list[psutil.Process]
+    workers: list[psutil.Process]
+
+    @property
+    def all(self):
+        return [*self.supervisors, *self.templates, *self.workers]
+
+
 def helpers(owner):
-    """The wardens, templates and workers (with spares) of a kernel or script, as psutil objects."""
+    """Returns the live processes that work for the kernel or script with this pid."""
 
     def below(parents):
         found = []
@@ -23,12 +39,15 @@ def helpers(owner):
                 found += [child for child in parent.children() if alive(child.pid)]
         return found
 
-    wardens = below([psutil.Process(owner)])
-    templates = below(wardens)
-    return wardens, templates, below(templates)
+    supervisors = below([psutil.Process(owner)])
+    templates = below(supervisors)
+    return Helpers(supervisors, templates, below(templates))
 
 
 def descriptors_like_ours(pid):
-    """Leaves out IPython's history and event loops, which it opens and closes as it likes."""
+    """Counts a process's sockets, pipes and memory files.
+
+    That leaves out IPython's history and event loops, which it opens and closes as it likes.
+    """
     links = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
     return sum(any(kind in link for kind in ("socket:", "pipe:", "memfd:")) for link in links)

@@ -1,4 +1,4 @@
-"""Machines with simulated cards: see tests/gpusim/README.md."""
+"""Machines with simulated GPUs: see tests/gpusim/README.md."""
 
 import os
 import uuid
@@ -6,24 +6,24 @@ from pathlib import Path
 
 
 class Machine:
-    """One set of cards. Processes started with `env` share them, and one reservation board."""
+    """One set of GPUs. Processes started with `env` share them, and a registry of their own."""
 
-    def __init__(self, libraries, ledger, cards="16384,24576", **variables):
+    def __init__(self, libraries, ledger, gpus="16384,24576", **variables):
         self.ledger = Path(ledger)
         search = filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")])
         self.env = {
             "LD_LIBRARY_PATH": os.pathsep.join(search),
             "GPUSIM_DIR": str(ledger),
-            "GPUSIM_CARDS": cards,
+            "GPUSIM_CARDS": gpus,
             "CUDA_VISIBLE_DEVICES": None,
             "_TFALLOC_REGISTRY": uuid.uuid4().hex[:6],
             **variables,
         }
 
-    def usage(self, card, managed=False):
-        """MiB by live pid, read from the driver's ledger and not through the product."""
+    def usage(self, gpu, managed=False):
+        """Returns MiB by live pid, read from the driver's ledger and not through the product."""
         held = {}
-        for entry in self.ledger.glob(f"[0-9]*.{card}"):
+        for entry in self.ledger.glob(f"[0-9]*.{gpu}"):
             pid = int(entry.stem)
             try:
                 stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()

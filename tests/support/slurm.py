@@ -49,11 +49,12 @@ NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=gpu Nodes=n1 Default=YES State=UP
 PartitionName=cpu Nodes=n2 State=UP
 """
-# Any two character devices will do as the cards' files.
+# Any two character devices will do as the GPUs' files.
 GRES = "NodeName=n1 Name=gpu File=/dev/null\nNodeName=n1 Name=gpu File=/dev/zero\n"
 
 
 def free_ports(count):
+    """Returns that many different ports, which were free a moment ago."""
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [listener.getsockname()[1] for listener in sockets]
     for listener in sockets:
@@ -62,6 +63,8 @@ def free_ports(count):
 
 
 class Cluster:
+    """Node n1 has two GPUs and n2 has none. Slurm's commands find the cluster through `env`."""
+
     def __init__(self):
         missing = [name for name in PROGRAMS if not shutil.which(name, path=SEARCH)]
         need(not missing, f"needs Slurm and munge: no {', '.join(missing)}")
@@ -97,10 +100,11 @@ class Cluster:
         ).stdout
 
     def jobs(self):
-        """The state of each job that is queued or running, by id."""
+        """Returns the state of each job that is queued or running, by id."""
         return dict(line.split() for line in self.run("squeue", "-h", "-o", "%i %T").splitlines())
 
     def start(self):
+        """Starts the daemons, and waits until both nodes take jobs."""
         files = [
             f"--{kind}-file={self.home}/munge.{kind}" for kind in ("key", "log", "pid", "seed")
         ]

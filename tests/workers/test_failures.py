@@ -1,12 +1,8 @@
 """Errors, interrupts, timeouts and crashes."""
 
-import os
-import signal
-
 import pytest
 
-from tests.support.kernels import WITHOUT_TENSORFLOW, isolated, wait_until
-from tests.support.processes import alive, helpers
+from tests.support.kernels import isolated
 
 STUBBORN = """
     import signal, time
@@ -128,71 +124,3 @@ def test_a_crash_is_named_and_changes_nothing(kernel, crash, words):
 def test_a_failure_to_create_a_thread_is_recognised(kernel):
     result = kernel.fails(isolated('raise RuntimeError("can\'t start new thread")'))
     assert "threads=" in result.error
-
-
-@pytest.mark.core
-def test_the_worker_and_its_descendants_are_gone_when_the_cell_returns(kernel):
-    kernel.isolated("""
-        import os, subprocess
-        daemon = subprocess.getoutput("setsid sleep 300 >/dev/null 2>&1 & echo $!")
-        pids = [os.getpid(), subprocess.Popen(["sleep", "300"]).pid, int(daemon)]
-    """)
-    assert not any(map(alive, kernel.eval("pids")))
-
-
-def test_a_child_that_a_cell_forks_does_not_answer_for_it(kernel):
-    result = kernel.isolated("import os\nif pid := os.fork(): os.waitpid(pid, 0)\nparent = pid > 0")
-    assert len(result.of("error")) == 0 and kernel.eval("parent")
-
-
-def test_multiprocessing_works_in_a_cell(kernel):
-    result = kernel.isolated("""
-        import multiprocessing
-        def square(n): return n * n
-        with multiprocessing.get_context("fork").Pool(2) as pool: print(pool.map(square, [2, 3]))
-        del pool
-    """)
-    assert result.stdout == "[4, 9]\n"
-
-
-def test_a_killed_spare_costs_nothing(kernel):
-    kernel.isolated("pass")
-    (spare,) = wait_until(lambda: helpers(kernel.pid)[2])
-    spare.kill()
-    assert kernel.isolated("1 + 1").value == "2"
-
-
-def test_a_killed_template_takes_its_worker_and_returns(kernel):
-    cell = kernel.start(
-        isolated(
-            "import subprocess\nprint((p := subprocess.Popen(['sleep', '300'])).pid); p.wait()"
-        )
-    )
-    grandchild = int(kernel.read_until(cell, lambda r: r.stdout).stdout)
-    helpers(kernel.pid)[1][0].kill()
-    assert "template" in kernel.finish(cell).error
-    assert not alive(grandchild)
-    assert kernel.isolated("1 + 1").value == "2"
-
-
-def test_nothing_outlives_a_killed_kernel(new_kernel):
-    kernel = new_kernel(env=WITHOUT_TENSORFLOW)
-    cell = kernel.start(
-        isolated("""
-        import subprocess, time
-        print(subprocess.Popen(["sleep", "300"], start_new_session=True).pid)
-        time.sleep(300)
-        """)
-    )
-    pids = [int(kernel.read_until(cell, lambda r: r.stdout).stdout)]
-    pids += [process.pid for group in helpers(kernel.pid) for process in group]
-    assert len(pids) >= 4
-    os.kill(kernel.pid, signal.SIGKILL)
-    wait_until(lambda: not any(map(alive, pids)), timeout=10)
-
-
-def test_an_idle_template_exits_and_returns_on_demand(new_kernel):
-    kernel = new_kernel(env={**WITHOUT_TENSORFLOW, "_TFALLOC_TEMPLATE_IDLE": "1"})
-    assert kernel.isolated("import time; time.sleep(1.5); 1").value == "1"
-    wait_until(lambda: not any(helpers(kernel.pid)))
-    assert kernel.isolated("2").value == "2"

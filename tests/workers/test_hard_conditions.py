@@ -13,7 +13,6 @@ import pytest
 from tests.support.kernels import ROOT, isolated, wait_until
 from tests.support.needs import need
 from tests.support.processes import descriptors_like_ours, helpers
-from tfalloc_magic.frameworks.tensorflow import xla_cache
 
 NOBODY = 65534
 ROUND_TRIP = "import tensorflow as tf\nback = tf.constant(sent) * 2"
@@ -26,7 +25,7 @@ def check_round_trip(kernel):
 
 
 def in_own_mounts(folder, setup, then=""):
-    """An interpreter that first runs `setup` where mounts are its own."""
+    """Returns an interpreter that first runs `setup` where mounts are its own."""
     probe = ["unshare", "--mount", "mount", "-t", "tmpfs", "none", folder]
     need(
         shutil.which("unshare") and subprocess.run(probe, capture_output=True).returncode == 0,
@@ -95,7 +94,7 @@ def test_a_stalled_reader_slows_the_worker_and_loses_nothing(kernel):
     kernel.read_until(cell, lambda r: r.stdout)
     os.kill(kernel.pid, signal.SIGSTOP)
     try:
-        wait_until(lambda: all(w.status() == "sleeping" for w in helpers(kernel.pid)[2]))
+        wait_until(lambda: all(w.status() == "sleeping" for w in helpers(kernel.pid).workers))
     finally:
         os.kill(kernel.pid, signal.SIGCONT)
     assert kernel.finish(cell).stdout == "".join(f"{n}\n" for n in range(300_000))
@@ -120,7 +119,7 @@ def test_another_user_has_nothing_to_connect_to_and_nothing_to_open(kernel):
     need(os.geteuid() == 0, "changing user needs root")
     kernel.ok("import numpy as np\nsecret = np.ones(1 << 20)")
     pid = int(kernel.isolated("secret.sum(); __import__('os').getpid()", "keep").value)
-    for process in (process for group in helpers(kernel.pid) for process in group):
+    for process in helpers(kernel.pid).all:
         assert process.net_connections("inet") == []
         # Labels for the monitor have names, but do not listen.
         assert all(c.laddr == "" or "tfalloc1" in c.laddr for c in process.net_connections("unix"))
@@ -145,14 +144,3 @@ def test_the_compilation_cache_is_used_only_if_it_is_private(kernel, tmp_path, m
         kernel.ok("os.environ['XDG_CACHE_HOME'] = home")
     assert (str(tmp_path) in flags) == (mode == 0o700)
     assert not kernel.eval("'TF_XLA_FLAGS' in os.environ")
-
-
-def test_the_compilation_cache_drops_its_oldest_programs(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    folder = tmp_path / "tfalloc" / "xla" / "card"
-    folder.mkdir(parents=True)
-    for age in range(4):
-        (folder / f"{age}.pb").write_bytes(bytes(100))
-        os.utime(folder / f"{age}.pb", (9 - age, 9 - age))
-    xla_cache.prune(limit=250)
-    assert sorted(path.name for path in folder.iterdir()) == ["0.pb", "1.pb"]

@@ -31,6 +31,7 @@ CELL = """
 
 
 def strike(fault, kernel, chance):
+    """Interrupts the kernel, or kills the process that the fault names."""
     if fault.startswith("interrupt"):
         for _ in range(1 if fault == "interrupt" else 2):
             kernel.interrupt()
@@ -44,8 +45,15 @@ def strike(fault, kernel, chance):
             victim.send_signal(signal.SIGKILL)
 
 
+def reservations(machine):
+    """Returns the sockets that name a reservation on the machine, in any state."""
+    prefix = f"@tfalloc1{machine.env['_TFALLOC_REGISTRY']}/R"
+    with open("/proc/net/unix", errors="replace") as sockets:
+        return [line for line in sockets if prefix in line]
+
+
 def leftovers(kernel, machine, folder):
-    """All but the warden, the template and one spare."""
+    """Returns all that cells have left, but for the supervisor, the template and one spare."""
     descendants = psutil.Process(kernel.pid).children(recursive=True)
     sleepers = [
         process
@@ -53,10 +61,8 @@ def leftovers(kernel, machine, folder):
         if process.info["name"] == "sleep"
         and (process.info["environ"] or {}).get("GPUSIM_DIR") == str(machine.ledger)
     ]
-    board = f"@tfalloc1{machine.env['_TFALLOC_REGISTRY']}/R/"
-    with open("/proc/net/unix", errors="replace") as sockets:
-        reservations = [line for line in sockets if board in line]
-    return [*descendants[3:], *sleepers, *reservations, *machine.usage(0), *folder.iterdir()]
+    held = [*reservations(machine), *machine.usage(0)]
+    return [*descendants[3:], *sleepers, *held, *folder.iterdir()]
 
 
 @pytest.mark.timeout(300 + 5 * CELLS)
@@ -66,6 +72,8 @@ def test_soak(new_machine, new_kernel, tmp_path):
     kernel = new_kernel(env={**machine.env, "TMPDIR": folder})
     process, cell = psutil.Process(kernel.pid), isolated(CELL, "gpu=0 mem=2GB")
     kernel.ok("import numpy as np\ncount, big, state = 0, np.zeros(4 << 20), {'count': 0}")
+    kernel.isolated("pass", "gpu=0 mem=2GB keep")
+    assert reservations(machine), "a leaked reservation would go unseen"
     kernel.ok(cell)
     began = time.monotonic()
     kernel.ok(cell)

@@ -5,13 +5,15 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 
-from tests.support.kernels import Kernel, environment, isolated, wait_until
+from tests.support.kernels import WITHOUT_TENSORFLOW, Kernel, environment, isolated, wait_until
 from tests.support.needs import other_python
 from tests.support.slurm import Cluster
 
+ON_SLURM = {"TFALLOC_DEFAULTS": "on=slurm"}
 SLEEP = "import time\nx = 2\nprint('ready')\ntime.sleep(300)"
 
 
@@ -32,28 +34,40 @@ def shared(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def env(cluster, shared, new_machine):
-    return {**new_machine("8192,16384").env, **cluster.env, "TFALLOC_SHARED_DIR": shared}
+    """The login node's variables. They hide TensorFlow, which each job would import anew."""
+    gpus = new_machine("8192,16384").env
+    return {**gpus, **cluster.env, **WITHOUT_TENSORFLOW, "TFALLOC_SHARED_DIR": shared}
 
 
 @pytest.fixture(scope="module")
 def login_node(env, tmp_path_factory):
-    kernel = Kernel(
-        tmp_path_factory.mktemp("notebook"), env={**env, "TFALLOC_DEFAULTS": "on=slurm"}
-    )
-    yield kernel
-    kernel.close()
+    with Kernel(tmp_path_factory.mktemp("notebook"), env=env | ON_SLURM) as kernel:
+        yield kernel
 
 
-@pytest.fixture
-def kernel(login_node, cluster, shared):
-    """Every test ends with no job and no file left."""
-    login_node.ok("x = 1")
-    yield login_node
-    login_node.ok("%tfalloc reset")
+@contextmanager
+def leaving_nothing(kernel, cluster, shared):
+    """Sets `x`, and checks that the block ends with no job and no file left."""
+    kernel.ok("x = 1")
+    yield
+    kernel.ok("%tfalloc reset")
     try:
         wait_until(lambda: not cluster.jobs() and not list(shared.iterdir()))
     finally:
         cluster.cancel_all()
+
+
+@pytest.fixture
+def kernel(login_node, cluster, shared):
+    with leaving_nothing(login_node, cluster, shared):
+        yield login_node
+
+
+@pytest.fixture
+def tensorflow_kernel(new_kernel, env, cluster, shared):
+    kernel = new_kernel(env={**env, **ON_SLURM, "PYTHONPATH": environment()["PYTHONPATH"]})
+    with leaving_nothing(kernel, cluster, shared):
+        yield kernel
 
 
 def block_the_gpus(cluster):
@@ -69,7 +83,8 @@ def start_sleeping(kernel, cluster, settings=""):
     return cell, job
 
 
-def test_a_cell_behaves_as_it_does_locally(kernel, cluster, tmp_path):
+def test_a_cell_behaves_as_it_does_locally(tensorflow_kernel, cluster, tmp_path):
+    kernel = tensorflow_kernel
     kernel.ok("import numpy as np\nbig = np.arange(10_000_000)")
     settings = f"keep frac=0.5 srun='--partition=gpu --comment=\"a; touch {tmp_path}/x `id`\"'"
     result = kernel.isolated(
@@ -161,7 +176,7 @@ def test_a_node_that_cannot_see_the_folder(kernel, shared, tmp_path):
 @pytest.mark.parametrize("state", ["PENDING", "RUNNING"])
 def test_the_kernels_death_cancels_the_job(new_kernel, env, cluster, shared, state):
     others = [block_the_gpus(cluster)] if state == "PENDING" else []
-    kernel = new_kernel(env={**env, "TFALLOC_DEFAULTS": "on=slurm"})
+    kernel = new_kernel(env=env | ON_SLURM)
     cell = kernel.start(isolated(SLEEP))
     kernel.read_until(cell, lambda r: "ready" in r.stdout or (others and "queued" in r.text))
     assert state in cluster.jobs().values()

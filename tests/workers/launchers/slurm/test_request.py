@@ -1,3 +1,5 @@
+"""How settings become the arguments of srun."""
+
 import pytest
 
 from tfalloc_magic import TfallocError

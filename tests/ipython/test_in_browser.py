@@ -5,11 +5,12 @@ from playwright.sync_api import expect
 
 from tests.support.browser import Tab, chromium
 from tests.support.jupyter import Server
+from tests.support.kernels import CPU_ONLY, WITHOUT_TENSORFLOW
 
 
 @pytest.fixture
 def server(tmp_path):
-    server = Server(tmp_path, {"CUDA_VISIBLE_DEVICES": ""})
+    server = Server(tmp_path, CPU_ONLY | WITHOUT_TENSORFLOW)
     yield server
     server.stop()
 
