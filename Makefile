@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Without bytecode on disk, each of the tests' many imports of TensorFlow takes twice as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The install builds the JupyterLab extension, so an edit to that installs again.
 SOURCES := pyproject.toml $(wildcard labextension/*.json labextension/src/* \
@@ -13,8 +15,10 @@ SOURCES := pyproject.toml $(wildcard labextension/*.json labextension/src/* \
 demo: $(VENV)/.has-demo
 	$(BIN)/jupyter lab notebooks/tour.ipynb $(if $(filter 0,$(shell id -u)),--allow-root) $(ARGS)
 
+# Tests spend part of their time waiting, so it takes three at once to fill two cores.
+# tests/conftest.py forms the groups, and puts them in order.
 test: $(VENV)/.has-test
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -26,13 +30,16 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-$(BIN)/uv:
+$(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
 # Where there is an NVIDIA driver, TensorFlow needs its CUDA libraries too.
 CUDA := $(if $(shell command -v nvidia-smi),'tensorflow[and-cuda]')
 
-$(VENV)/.has-%: $(SOURCES) | $(BIN)/uv
-	$(BIN)/uv pip install --native-tls --compile-bytecode --python $(BIN)/python --editable '.[$*]' $(CUDA)
+# A demo or a benchmark should not begin by compiling. The checks compile only what they import.
+$(VENV)/.has-demo $(VENV)/.has-bench: export UV_COMPILE_BYTECODE := 1
+
+$(VENV)/.has-%: $(SOURCES) | $(VENV)/bin/uv
+	$(BIN)/uv pip install --native-tls --python $(BIN)/python --editable '.[$*]' $(CUDA)
 	touch $@

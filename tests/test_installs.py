@@ -1,8 +1,10 @@
-"""Outside the checkout and with no Node, each way to install runs the tour and shows the sidebar.
+"""Outside the checkout and with no Node, an install runs the tour and shows the sidebar.
 
+The install from git is tried in full. A wheel must then install the very same files.
 These download packages and install what is committed, so they run only with `pytest -m install`.
 """
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -15,10 +17,12 @@ from playwright.sync_api import expect
 from tests.support.browser import Tab, chromium
 from tests.support.jupyter import Server
 from tests.support.kernels import ROOT, environment
+from tests.support.notebooks import check_the_tour
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
 UV = [sys.executable, "-m", "uv"]
+INSTALLED_BUNDLE = "share/jupyter/labextensions/tfalloc-magic"
 NODE = {"node", "nodejs", "npm", "npx", "yarn", "jlpm", "corepack"}
 # The other tests' private cache would make uv download TensorFlow anew.
 CACHE = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME")}
@@ -41,44 +45,76 @@ class Environment:
         self.env = {**CACHE, "PATH": path, "PYTHONPATH": None, "VIRTUAL_ENV": None}
         self.run(*UV, "venv", "--seed", "--python", sys.executable, self.prefix)
 
-    def run(self, *command):
-        done = subprocess.run(
-            command, cwd=self.folder, env=environment(self.env), capture_output=True, text=True
-        )
+    def run(self, *command, **variables):
+        """Runs a command that must succeed, and returns its output."""
+        env = environment(self.env | variables)
+        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
     def uv_install(self, *requirements):
         self.run(*UV, "pip", "install", "--python", self.python, *requirements)
 
-    def clone(self):
-        self.run("git", "clone", ROOT, self.folder / "clone")
-        return self.folder / "clone"
+    def check_the_package(self):
+        home = self.run(self.python, "-c", "import tfalloc_magic; print(tfalloc_magic.__file__)")
+        assert home.startswith(str(self.prefix))
+        assert " of " in self.run("tfalloc", "status")
+
+    def installed_files(self):
+        """Returns a digest of each of the package's files, less those that installers make."""
+        patterns = [
+            "lib/*/site-packages/tfalloc_magic/**/*",
+            "lib/*/site-packages/tfalloc_magic-*/METADATA",
+            "etc/jupyter/*/tfalloc_magic.json",
+            f"{INSTALLED_BUNDLE}/**/*",
+        ]
+        return {
+            path.relative_to(self.prefix): hashlib.sha256(path.read_bytes()).hexdigest()
+            for pattern in patterns
+            for path in self.prefix.glob(pattern)
+            if path.is_file() and path.suffix != ".pyc"
+        }
 
 
-def from_wheel(new):
-    """Built from the source distribution, as a release is."""
-    new.run(*UV, "build", "--python", new.python, "--out-dir", "dist", new.clone())
-    (wheel,) = (new.folder / "dist").glob("*.whl")
-    shutil.rmtree(new.folder / "clone")
-    new.uv_install(f"tfalloc_magic[demo] @ {wheel.as_uri()}")
-
-
-def from_git(new):
-    """uv brings the dependencies first, which is much quicker than pip."""
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory):
+    """An install by pip, which builds the bundle. uv brings the dependencies, since it is quick."""
+    new = Environment(tmp_path_factory.mktemp("git"))
     new.uv_install("--requirements", ROOT / "pyproject.toml", "--extra", "demo")
     new.run(new.python, "-m", "pip", "install", f"git+{ROOT.as_uri()}")
+    return new
 
 
-@pytest.mark.parametrize("install", [from_wheel, from_git])
-def test_an_install_runs_the_tour_and_shows_the_sidebar(install, tmp_path):
-    new = Environment(tmp_path)
-    install(new)
-    home = new.run(new.python, "-c", "import tfalloc_magic; print(tfalloc_magic.__file__)")
-    assert home.startswith(str(new.prefix))
-    assert " of " in new.run("tfalloc", "status")
+def test_a_wheel_from_the_source_distribution_installs_the_same_files(from_git, tmp_path):
+    new, clone, dist = Environment(tmp_path), tmp_path / "clone", tmp_path / "dist"
+    build = [*UV, "build", "--python", new.python, "--out-dir", dist]
+    new.run("git", "clone", ROOT, clone)
+    new.run(*build, "--sdist", clone)
+    (archive,) = dist.glob("*.tar.gz")
+    new.run("tar", "--extract", "--file", archive)
+    source = tmp_path / archive.name.removesuffix(".tar.gz")
 
-    server = Server(tmp_path / "server", new.env, python=new.python, installed=True)
+    # The archive has every source of the bundle, so building it again would give the same one.
+    for name in new.run("git", "-C", clone, "ls-files", "labextension").splitlines():
+        assert (source / name).read_bytes() == (clone / name).read_bytes()
+    shutil.rmtree(clone)
+    shutil.copytree(
+        from_git.prefix / INSTALLED_BUNDLE,
+        source / "tfalloc_magic" / "labextension",
+        ignore=shutil.ignore_patterns("install.json"),
+    )
+    new.run(*build, "--wheel", source, SKIP_JUPYTER_BUILDER=1)
+    shutil.rmtree(source)
+
+    (wheel,) = dist.glob("*.whl")
+    new.uv_install(f"tfalloc_magic[demo] @ {wheel.as_uri()}")
+    new.check_the_package()
+    assert new.installed_files() == from_git.installed_files() != {}
+
+
+def test_an_install_runs_the_tour_and_shows_the_sidebar(from_git, tmp_path):
+    from_git.check_the_package()
+    server = Server(tmp_path / "server", from_git.env, python=from_git.python, installed=True)
     try:
         shutil.copy(ROOT / "notebooks" / "tour.ipynb", server.root)
         with chromium() as browser:
@@ -92,5 +128,4 @@ def test_an_install_runs_the_tour_and_shows_the_sidebar(install, tmp_path):
             )
     finally:
         server.stop()
-    assert not [output for output in outputs if output["output_type"] == "error"]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
+    check_the_tour(outputs)

@@ -1,4 +1,4 @@
-"""Makes the simulated driver misbehave, and puts users on its cards. See README.md."""
+"""Makes the simulated driver misbehave, and puts users on its GPUs. See README.md."""
 
 import contextlib
 import subprocess
@@ -12,18 +12,18 @@ ANY = -1
 
 
 def slice_id(card, number):
-    """What the ledger calls a MIG slice."""
+    """Returns what the ledger calls a MIG slice."""
     return 100 * (card + 1) + number
 
 
 def uuid(card):
-    """The UUID of a card, or of a `slice_id`."""
+    """Returns the UUID of a GPU, or of a `slice_id`."""
     kind, seed = ("MIG", card) if card >= 100 else ("GPU", card + 1)
     return f"{kind}-{0x9E3779B9 * seed % 2**32:08x}-5157-4000-8000-{card:012x}"
 
 
 def hold(mib, device=0):
-    """Source that takes `mib` MiB, and a context's 500 once, without TensorFlow."""
+    """Returns source that takes `mib` MiB, and a context's 500 once, without TensorFlow."""
     return (
         "import ctypes as _c; _cuda, _at = _c.CDLL('libcuda.so.1'), _c.c_void_p(); "
         f"assert not (_cuda.cuInit(0) or _cuda.cuDevicePrimaryCtxRetain(_c.byref(_at), {device}) "
@@ -34,7 +34,7 @@ def hold(mib, device=0):
 
 @contextlib.contextmanager
 def holder(machine, mib, device=0, *, then="", arguments=(), env=None):
-    """A process that holds memory as `hold` does, and has run the source `then`."""
+    """Yields a process that holds memory as `hold` does, and has run the source `then`."""
     source = f"{hold(mib, device)}\n{then}\nprint(flush=True)\nimport sys; sys.stdin.read()"
     with subprocess.Popen(
         [sys.executable, "-c", source, *arguments],
@@ -62,7 +62,7 @@ class Driver:
         draft.replace(self._ledger / name)
 
     def fail(self, prefix, code=NOT_SUPPORTED, card=ANY):
-        """Functions whose names start with `prefix` return `code`."""
+        """Makes the functions whose names start with `prefix` return `code`."""
         self._faults[prefix, card] = code
         self._write("faults", (f"{p} {c} {value}" for (p, c), value in self._faults.items()))
 
@@ -78,18 +78,18 @@ class Driver:
         self.fail("nvmlDevice", LOST, card)
 
     def hide_process_memory(self, card=ANY):
-        """As under WSL."""
+        """Lists processes with no figure for their memory, as under WSL."""
         self.fail("hide", 1, card)
 
     def delay(self, seconds, card=ANY):
-        """Each memory query takes this long."""
+        """Makes each memory query take this long."""
         self.fail("delay", int(seconds * 1000), card)
 
     def load(self, card, percent):
         self.fail("load", percent, card)
 
     def others(self, card, mib_by_pid):
-        """NVML lists these pids, whether they exist or not. Pid 0 counts as used, unlisted."""
+        """Makes NVML list these pids, even if they do not exist. Pid 0 is used but unlisted."""
         self._write(f"others.{card}", (f"{pid} {mib << 20}" for pid, mib in mib_by_pid.items()))
 
     def recover(self):

@@ -1,3 +1,5 @@
+"""Datasets and traced functions go from worker to worker on a real GPU."""
+
 import pytest
 
 pytestmark = pytest.mark.gpu
@@ -16,7 +18,7 @@ def step(x):
 USE = "print([float(step(x)) for x in list(ds) + list(cached)], int(next(it)), w.device)\n"
 
 
-def test_datasets_and_traces_go_on_from_worker_to_worker_on_a_card(new_kernel):
+def test_datasets_and_traces_go_on_from_worker_to_worker_on_a_gpu(new_kernel):
     kernel = new_kernel()
     together = kernel.isolated(MAKE + USE * 3, "mem=4GB out=none").stdout
     cells = [kernel.isolated(cell, "mem=4GB") for cell in (MAKE + USE, USE, USE)]

@@ -1,4 +1,4 @@
-"""On a real card, the monitor's figures agree with nvidia-smi's."""
+"""On a real GPU, the monitor's figures agree with nvidia-smi's."""
 
 import json
 import subprocess
@@ -33,7 +33,7 @@ def holder():
         yield process
 
 
-def test_the_cards_agree_with_nvidia_smi(holder):
+def test_the_gpus_agree_with_nvidia_smi(holder):
     memory = "memory.total,memory.reserved,memory.used,memory.free"
     sensors = "utilization.gpu,temperature.gpu,power.draw,enforced.power.limit"
     with Probe({}) as probe:

@@ -1,4 +1,4 @@
-"""Shares on a real card, as nvidia-smi shows them. The card must be otherwise idle."""
+"""Shares on a real GPU, as nvidia-smi shows them. The GPU must be otherwise idle."""
 
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -45,7 +45,8 @@ tf.compat.v1.Session(config=config)
 """
 
 
-def card(field):
+def memory(field):
+    """Returns the first GPU's "used" or "free" memory in MiB, according to nvidia-smi."""
     query = [
         "nvidia-smi",
         "-i",
@@ -58,14 +59,14 @@ def card(field):
 
 @pytest.fixture
 def idle():
-    """What the empty card shows, in MiB."""
-    wait_until(lambda: card("used") < 64, 20)
-    return card("used")
+    """What the empty GPU shows, in MiB."""
+    wait_until(lambda: memory("used") < 64, 20)
+    return memory("used")
 
 
 @contextmanager
 def jobs(tmp_path, *pairs):
-    """Each pair is the settings and the source."""
+    """Starts `tfalloc run` for each pair of settings and source, and yields the processes."""
     with ExitStack() as stack:
         started = []
         for number, (line, source) in enumerate(pairs):
@@ -82,7 +83,7 @@ def jobs(tmp_path, *pairs):
 
 
 def test_a_filled_share_stays_within_its_bounds(tmp_path, idle):
-    total = card("free") + idle
+    total = memory("free") + idle
     cases = [
         ("mem=4096MiB", 4096, ""),
         ("mem=4097MiB", 4097, TRAIN),
@@ -95,25 +96,25 @@ def test_a_filled_share_stays_within_its_bounds(tmp_path, idle):
         assert [job.stdout.readline() for job in started] == ["full\n"] * len(cases)
         # In a container nvidia-smi may not list our pids, so a footprint is what an exit frees.
         for job, (line, share, _) in zip(started, cases, strict=True):
-            before = card("used")
+            before = memory("used")
             job.kill()
             job.wait()
-            wait_until(lambda before=before: card("used") < before - 1000, 10)
-            footprint = before - card("used")
+            wait_until(lambda before=before: memory("used") < before - 1000, 10)
+            footprint = before - memory("used")
             print(f"{line}: {footprint} MiB of {share:.0f}")
             assert share - 600 < footprint <= share
 
 
 def test_two_halves_train_side_by_side(tmp_path, idle):
-    total = card("free") + idle
+    total = memory("free") + idle
     source = TRAIN + "print('trained', flush=True)\ninput()"
     # The second starts when the first holds all of its half.
     with jobs(tmp_path, ("frac=0.5 growth=off", source)) as (first,):
-        wait_until(lambda: card("used") > 0.45 * total or first.poll() is not None)
+        wait_until(lambda: memory("used") > 0.45 * total or first.poll() is not None)
         (tmp_path / "second").mkdir()
         with jobs(tmp_path / "second", ("frac=0.5 growth=off", source)) as (second,):
             assert [first.stdout.readline(), second.stdout.readline()] == ["trained\n"] * 2
-            assert card("used") > total - 1200
+            assert memory("used") > total - 1200
 
 
 def test_six_jobs_of_three_tenths_run_three_at_a_time(tmp_path, idle):

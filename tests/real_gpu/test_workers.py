@@ -1,4 +1,4 @@
-"""Isolated cells on a real card, which must be otherwise idle. nvidia-smi is the witness."""
+"""Isolated cells on a real GPU, which must be otherwise idle. nvidia-smi is the witness."""
 
 import importlib.util
 import subprocess
@@ -29,14 +29,14 @@ def smi(query):
 
 
 def held():
+    """Returns the MiB that all processes hold on the first GPU."""
     return sum(smi("compute-apps=used_memory"))
 
 
 @pytest.fixture(scope="module")
 def gpu_kernel(tmp_path_factory):
-    kernel = Kernel(tmp_path_factory.mktemp("notebook"))
-    yield kernel
-    kernel.close()
+    with Kernel(tmp_path_factory.mktemp("notebook")) as kernel:
+        yield kernel
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def kernel(gpu_kernel):
     gpu_kernel.ok("%tfalloc reset")
 
 
-def test_after_a_cell_the_card_is_empty_and_another_framework_can_take_it(kernel):
+def test_after_a_cell_the_gpu_is_empty_and_another_framework_can_take_it(kernel):
     for _ in range(2):
         result = kernel.isolated(
             "import tensorflow as tf\nt = tf.ones((4096, 4096))\nt.device", "growth=off"
@@ -71,7 +71,7 @@ def test_a_filled_share_stays_within_its_bounds_in_a_worker(kernel, share):
     assert held() == 0
 
 
-def test_a_killed_worker_leaves_the_card_empty(kernel):
+def test_a_killed_worker_leaves_the_gpu_empty(kernel):
     code = "import os, tensorflow as tf\ntf.ones(1 << 28)\nos.kill(os.getpid(), 9)"
     assert "SIGKILL" in kernel.fails(isolated(code)).error
     assert held() == 0
@@ -102,7 +102,7 @@ def test_workers_share_compiled_programs(kernel):
     assert before != first == second
 
 
-def test_a_sweep_shares_the_card(kernel):
+def test_a_sweep_shares_the_gpu(kernel):
     kernel.ok("""
         from tfalloc_magic import Executor
         def trial(n):
