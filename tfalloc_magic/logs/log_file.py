@@ -85,7 +85,7 @@ class LogFile:
             if self._closed:
                 return
             self._closed = True
-            if self._splitter.unfinished():  # A bare newline could undo a "cursor up" instead.
+            if self._splitter.unfinished():  # After "cursor up", a bare newline would end no line.
                 self._pending.extend(self._splitter.feed(b"\r\n"))
             self._flush()
 
