@@ -1,4 +1,4 @@
-"""Carrying values: a model's round trip, the cost of unused ones, arrays, and growth.
+"""Times transfers: a model's round trip, the cost of unused ones, arrays, and growth.
 
 Both ends of a link run in one process, so these figures leave out the start of a worker.
 """
@@ -14,6 +14,7 @@ from benchmarks.table import Row
 
 
 def timed(action):
+    """Returns the seconds that an action takes."""
     gc.collect()
     start = time.perf_counter()
     action()
@@ -25,30 +26,34 @@ def best(action, repeats=3):
 
 
 class Exchange:
-    """One cell's exchange: `go` and `come_back` are what carrying its values costs."""
+    """One cell's exchange: `go` and `come_back` are what transferring its values costs."""
 
     def __init__(self, kernel, source):
+        from tfalloc_magic.frameworks.transfer_support import register
         from tfalloc_magic.transfer.sync.link import KernelLink, WorkerLink
 
+        register()
         self.source = source
         self.link, self.end = KernelLink(kernel), WorkerLink({"__name__": "__main__"})
 
     def go(self):
-        self.end.receive(self.link.send(self.source)[0])
+        self.end.receive(self.link.send_inputs(self.source)[0])
 
     def run(self):
         exec(self.source, self.end.namespace)
 
     def come_back(self):
-        self.link.receive(self.end.send())
+        self.link.receive(self.end.send_final())
 
     def cost(self):
+        """Runs the cell, and returns the seconds that its values took both ways."""
         there = timed(self.go)
         self.run()
         return there + timed(self.come_back)
 
 
 def models():
+    """Times the round trip of a model, and a cell beside models that it does not use."""
     import numpy as np
     from tensorflow import keras
 
@@ -99,6 +104,7 @@ def models():
 
 
 def growth(what, make, source, usual):
+    """Compares a cell's transfer at ten times the usual size with that at the usual size."""
     def cost(size):
         return min(Exchange(make(size), source).cost() for _ in range(3))
 
@@ -107,6 +113,7 @@ def growth(what, make, source, usual):
 
 
 def data():
+    """Times large arrays and many variables."""
     import numpy as np
 
     from tfalloc_magic.transfer.wire.payload import new_fd
@@ -151,6 +158,7 @@ def data():
 
 
 def measure() -> list[Row]:
+    """Returns the rows of this benchmark."""
     # In processes of their own, since this one must not load TensorFlow.
     rows = []
     for part in (models, data):

@@ -26,17 +26,17 @@ from tfalloc_magic.transfer.wire.payload import Payload
 
 
 class Channel:
-    """Carries (message, parcel), with the parcel's descriptors."""
+    """Carries (message, payload), with the payload's descriptors."""
 
     def __init__(self, fd):
         self.connection = Connection(fd)
         self.socket = socket.socket(fileno=os.dup(fd))
 
-    def put(self, message, parcel=None):
-        self.connection.send((message, parcel and parcel.header))
-        socket.send_fds(self.socket, [b"."], parcel.fds if parcel else [])
-        if parcel:
-            parcel.close()
+    def put(self, message, payload=None):
+        self.connection.send((message, payload and payload.header))
+        socket.send_fds(self.socket, [b"."], payload.fds if payload else [])
+        if payload:
+            payload.close()
 
     def get(self):
         message, header = self.connection.recv()
@@ -49,6 +49,8 @@ class Channel:
 
 
 class Server:
+    """A process that imports some modules once, and forks kernels and workers from itself."""
+
     def __init__(self, *imports, python=sys.executable):
         self.socket, theirs = socket.socketpair()
         source = (
@@ -72,6 +74,7 @@ class Server:
 
 
 def serve(fd, imports):
+    """Runs a server: forks an agent for each socket that arrives."""
     for name in imports:
         __import__(name)
     from tfalloc_magic.frameworks import transfer_support
@@ -101,7 +104,7 @@ class Agent:
 
     def serve(self, channel):
         while True:
-            (method, arguments), self.parcel = channel.get()
+            (method, arguments), self.payload = channel.get()
             self.reply = None
             try:
                 answer = True, getattr(self, method)(*arguments)
@@ -125,16 +128,18 @@ class Agent:
 
         self.link = (WorkerLink if in_worker else KernelLink)(self.namespace)
 
-    def send(self, args, kwargs):
-        sent = self.link.send(*args, **kwargs)
-        self.reply, notices = sent if isinstance(sent, tuple) else (sent, [])
+    def send_inputs(self, method, source, extra):
+        self.reply, notices = getattr(self.link, method)(source, extra)
         return notices
 
-    def receive(self):
-        return self.link.receive(self.parcel)
+    def send_outputs(self, method, only):
+        self.reply = getattr(self.link, method)(only)
 
-    def unreturned(self, sources):
-        return self.link.unreturned(sources)
+    def losses(self, sources):
+        return self.link.losses(sources)
+
+    def receive(self):
+        return self.link.receive(self.payload)
 
     def pack_call(self, expression):
         from tfalloc_magic.transfer.sync import calls
@@ -146,7 +151,7 @@ class Agent:
     def answer_call(self):
         from tfalloc_magic.transfer.sync import calls
 
-        function, args, kwargs = calls.unpack_call(self.parcel)
+        function, args, kwargs = calls.unpack_call(self.payload)
         try:
             self.reply = calls.pack_result(function(*args, **kwargs))
         except Exception as error:
@@ -158,9 +163,9 @@ class Agent:
         from tfalloc_magic.transfer.sync import calls
 
         if not succeeded:
-            self.namespace["error"] = calls.unpack_error(self.parcel, self.function)
+            self.namespace["error"] = calls.unpack_error(self.payload, self.function)
             return []
-        self.namespace["result"], notices = calls.unpack_result(self.parcel, self.function)
+        self.namespace["result"], notices = calls.unpack_result(self.payload, self.function)
         return notices
 
 
@@ -169,12 +174,14 @@ class Failed(AssertionError):
 
 
 class Process:
+    """The test's handle on an agent. `payload` is what its last call sent back."""
+
     def __init__(self, channel):
         self.channel = channel
 
-    def call(self, method, *arguments, parcel=None):
-        self.channel.put((method, arguments), parcel)
-        (succeeded, answer), self.parcel = self.channel.get()
+    def call(self, method, *arguments, payload=None):
+        self.channel.put((method, arguments), payload)
+        (succeeded, answer), self.payload = self.channel.get()
         if not succeeded:
             raise Failed(answer)
         return answer
@@ -197,6 +204,8 @@ class Trip:
 
 
 class Notebook:
+    """A kernel, and the worker that its isolated cells run in."""
+
     def __init__(self, kernels, workers, folder):
         self.workers, self.folder = workers, str(folder)
         self.kernel = kernels.fork()
@@ -210,16 +219,19 @@ class Notebook:
     def eval(self, expression):
         return ast.literal_eval(self.run(f"print(repr({expression}))"))
 
-    def isolated(self, source, keep=False, only=None, park=True, **options):
+    def isolated(self, source, keep=False, only=None, park=True, extra=(), send="inputs", **old):
+        """Runs a cell in a worker. `send` names the link's method; `park` brings values back."""
+        # SHIM: use send="namespace" for everything=True, and send="unchanged" for idle=True
+        send = "namespace" if old.get("everything") else "unchanged" if old.get("idle") else send
         source, trip = textwrap.dedent(source), Trip()
         if self.worker is None:
             self.worker = self.workers.fork()
             self.worker.call("enter", self.folder)
             self.worker.call("open_link", True)
             self.kernel.call("open_link", False)
-        trip.notices += self.kernel.call("send", (source,), options)
-        trip.sent = self.kernel.parcel.size
-        trip.notices += self.worker.call("receive", parcel=self.kernel.parcel)
+        trip.notices += self.kernel.call("send_inputs", f"send_{send}", source, extra)
+        trip.sent = self.kernel.payload.size
+        trip.notices += self.worker.call("receive", payload=self.kernel.payload)
         try:
             trip.stdout = self.worker.run(source)
         finally:
@@ -228,10 +240,11 @@ class Notebook:
         return trip
 
     def bring_back(self, trip=None, keep=False, only=None):
+        """Brings the worker's values to the kernel, and ends the worker unless `keep`."""
         trip = trip or Trip()
-        self.worker.call("send", (only, not keep), {})
-        trip.returned = self.worker.parcel.size
-        trip.notices += self.kernel.call("receive", parcel=self.worker.parcel)
+        self.worker.call("send_outputs", "send_changes" if keep else "send_final", only)
+        trip.returned = self.worker.payload.size
+        trip.notices += self.kernel.call("receive", payload=self.worker.payload)
         if not keep:
             self.worker.close()
             self.worker = None
@@ -248,8 +261,8 @@ class Notebook:
         notices = self.kernel.call("pack_call", expression)
         with contextlib.closing(self.workers.fork()) as worker:
             worker.call("enter", self.folder)
-            succeeded = worker.call("answer_call", parcel=self.kernel.parcel)
-            return notices + self.kernel.call("take_answer", succeeded, parcel=worker.parcel)
+            succeeded = worker.call("answer_call", payload=self.kernel.payload)
+            return notices + self.kernel.call("take_answer", succeeded, payload=worker.payload)
 
     def close(self):
         self.kernel.close()

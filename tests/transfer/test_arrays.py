@@ -4,7 +4,7 @@ import pytest
 
 MEMFD_MIB = """
 def held():
-    '''MiB of parcel files that this process keeps alive, and its open descriptors.'''
+    '''MiB of payload files that this process keeps alive, and its open descriptors.'''
     import gc, os
     gc.collect()
     rows = [line.split() for line in open('/proc/self/maps') if 'memfd:tfalloc' in line]
@@ -67,7 +67,7 @@ def test_views_made_in_a_worker_share_their_memory(nb):
     assert nb.eval("(int(a[1, 0]), int(q[1]))") == (-1, -2)
 
 
-def test_a_slice_travels_without_its_base(nb):
+def test_a_slice_is_transferred_without_its_base(nb):
     nb.run("big = np.zeros((10**6, 4)); few = big[:10]")
     assert nb.isolated("few.sum()").sent < 100_000
     assert nb.isolated("part = np.ones(10**7)[:10]").returned < 100_000

@@ -37,7 +37,7 @@ def test_each_call_draws_its_own_random_numbers(nb):
     assert len({*draws[0], *draws[1]}) == 4
 
 
-def test_what_cannot_travel_is_named(nb):
+def test_what_cannot_be_transferred_is_named(nb):
     nb.run("def f(lines): return 1, (i for i in 'a')")
     notices = nb.call("f, ((i for i in 'a'),), {}")
     assert [notice.split(":")[0] for notice in notices] == [
@@ -79,8 +79,8 @@ def test_a_large_argument_of_many_calls_is_written_once_and_stays_current():
     descriptors = len(os.listdir("/proc/self/fd"))
 
     def send(array):
-        parcel, _ = buffers.pack(None, [array.data], shared)
-        return os.fstat(parcel.fds[0]).st_ino, buffers.unpack(parcel)[1][0][0]
+        payload, _ = buffers.pack(None, [array.data], shared)
+        return os.fstat(payload.fds[0]).st_ino, buffers.unpack(payload)[1][0][0]
 
     first = send(array)
     for _ in range(30):
@@ -94,9 +94,9 @@ def test_a_large_argument_of_many_calls_is_written_once_and_stays_current():
 
 
 @pytest.mark.parametrize("size", [buffers.LARGE // 2, buffers.LARGE])
-def test_a_parcel_that_is_cut_short_is_an_error_and_is_closed(size):
-    parcel, _ = buffers.pack(None, [memoryview(bytes(size))])
-    os.ftruncate(parcel.fds[0], size // 2)
+def test_a_payload_that_is_cut_short_is_an_error_and_is_closed(size):
+    payload, _ = buffers.pack(None, [memoryview(bytes(size))])
+    os.ftruncate(payload.fds[0], size // 2)
     with pytest.raises(TravelError, match="cut short"):
-        buffers.unpack(parcel)
-    assert parcel.fds == []
+        buffers.unpack(payload)
+    assert payload.fds == []

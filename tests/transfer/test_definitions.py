@@ -144,7 +144,7 @@ def test_every_kind_of_class_works_on_the_other_side(nb, defined_in_kernel):
         cell(CHECK)
 
 
-def test_source_travels_with_the_code(nb):
+def test_source_goes_with_the_code(nb):
     nb.quiet("def fail():\n    raise ValueError('mine')  # A comment.")
     for cell in (nb.run, nb.isolated):
         with pytest.raises(Failed, match="A comment"):

@@ -212,7 +212,7 @@ def test_a_kept_worker_gets_only_what_the_kernel_changed(nb):
     assert max(trip.sent, trip.returned) < 50_000
 
 
-def test_a_kept_worker_keeps_what_cannot_travel_and_names_it_at_the_end(nb):
+def test_a_kept_worker_keeps_what_cannot_be_transferred_and_names_it_at_the_end(nb):
     nb.quiet("g = (i for i in range(3)); next(g)", keep=True)
     assert nb.quiet("print(next(g))", keep=True) == "1\n"
     assert nb.bring_back().notices[0].startswith("g (generator) did not come back")
@@ -230,9 +230,9 @@ def test_unreturned_values_are_newer_than_the_kernels_unless_it_rebinds_them(nb)
 
 def test_everything_goes_in_once(nb):
     nb.run("a = [1]; b = 2")
-    nb.quiet("import sys", everything=True, park=False)
+    nb.quiet("import sys", send="namespace", park=False)
     source = "print(sorted({'a', 'b'} & set(sys._getframe().f_globals))); a.append(2)"
-    assert nb.quiet(source, idle=True, park=False) == "['a', 'b']\n"
+    assert nb.quiet(source, send="unchanged", park=False) == "['a', 'b']\n"
     nb.bring_back()
     assert nb.eval("a") == [1, 2]
 
@@ -241,7 +241,7 @@ def test_what_a_dead_worker_took_with_it(nb):
     nb.run("old = 1; log = []; read = []")
     nb.quiet("lines = (line for line in 'a')", keep=True)
     sources = ["new = 1; old = 2", "log.append(len(read))"]
-    assert nb.kernel.call("unreturned", sources) == (["lines", "new"], ["log", "old"])
+    assert nb.kernel.call("losses", sources) == (["lines", "new"], ["log", "old"])
 
 
 @pytest.mark.parametrize(

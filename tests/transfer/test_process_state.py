@@ -75,7 +75,7 @@ def test_options_pass_through_a_kernel_that_lacks_their_libraries(nb):
     assert nb.quiet("print(matplotlib.rcParams['lines.linewidth'])") == "1.5\n"
 
 
-def test_folder_environment_and_path_go_both_ways_but_a_workers_card_stays_its_own(nb, tmp_path):
+def test_folder_environment_and_path_go_both_ways_but_a_workers_gpu_stays_its_own(nb, tmp_path):
     nb.run("import os, sys; os.environ['GONE'] = '1'; os.environ['CUDA_VISIBLE_DEVICES'] = '5'")
     seen = nb.quiet("""
         print(os.environ.pop("GONE"), repr(os.environ["CUDA_VISIBLE_DEVICES"]))
@@ -112,9 +112,9 @@ def test_warning_filters_and_logging(nb, tmp_path):
 def test_a_setting_that_cannot_be_applied_is_named(nb):
     nb.run("import io, os; __import__('sys').stderr = said = io.StringIO()")
     nb.isolated("os.mkdir('inner'); os.chdir('inner')", keep=True, park=False)
-    nb.worker.call("send", (None, True), {})
+    nb.worker.call("send_outputs", "send_final", None)
     nb.run("os.rmdir('inner')")
-    notices = nb.kernel.call("receive", parcel=nb.worker.parcel)
+    notices = nb.kernel.call("receive", payload=nb.worker.payload)
     assert "'working folder' could not be applied" in str(notices) + nb.eval("said.getvalue()")
 
 

@@ -92,7 +92,7 @@ def run(source, namespace):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def without_ambient_state():
+def without_process_state():
     """Both ends are in this process, whose random streams and settings must be left alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(process_state, "capture", dict)
@@ -114,16 +114,17 @@ def test_isolated_cells_leave_the_same_variables_as_ordinary_ones(notebook):
         run(source, ordinary)
         if place == "kernel":
             if link:
-                assert link.receive(end.send(final=False)) == []
+                assert link.receive(end.send_changes()) == []
             run(source, kernel)
             continue
         if link is None:
             link, end = KernelLink(kernel), WorkerLink({"__name__": "__main__"})
-        parcel, notices = link.send(source)
-        assert notices + end.receive(parcel) == []
+        payload, notices = link.send_inputs(source)
+        assert notices + end.receive(payload) == []
         run(source, end.namespace)
         if place != "kept worker, nothing returned":
-            assert link.receive(end.send(final=place == "new worker")) == []
+            send = end.send_final if place == "new worker" else end.send_changes
+            assert link.receive(send()) == []
             assert portrait(kernel) == portrait(ordinary)
         if place == "new worker":
             link = None

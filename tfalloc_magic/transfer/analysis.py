@@ -1,6 +1,4 @@
-"""Which variables a cell reads and binds. Source in, sets out; in doubt, a name is read."""
-
-from __future__ import annotations
+"""Tells from a cell's source which variables it reads and binds. In doubt, a name is read."""
 
 import ast
 import dis
@@ -16,9 +14,10 @@ ANY_VALUE = "<any value>"
 ANY_NAME = "<any name>"
 
 _WORD = re.compile(r"[^\W\d]\w*")
-_EXPANDED = re.compile(r"\$\w+|\{[^{}]*\}")
+_EXPANDED = re.compile(r"\$\w+|\{[^{}]*\}")  # What IPython fills in, in a shell command.
 _QUERIED = re.compile(r"@(\w+)")
 _DYNAMIC = {"eval", "exec", "globals", "user_ns", "__main__"}
+# The methods of the shell that IPython turns `!command` and `%magic` into.
 _SHELL_CALLS = {"system", "getoutput"}
 _MAGIC_CALLS = {"run_line_magic", "run_cell_magic", "run_cell"}
 _LISTING_MAGICS = {"who", "whos", "who_ls", "reset", "reset_selective", "psearch"}
@@ -27,6 +26,8 @@ _FLAGS = ast.PyCF_ONLY_AST | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 @dataclass
 class Usage:
+    """What a cell does with names."""
+
     reads: set[str] = field(default_factory=set)
     binds: set[str] = field(default_factory=set)  # Or deletes.
     touches: set[str] = field(default_factory=set)  # Perhaps changed in place.
@@ -36,6 +37,7 @@ class Usage:
 
 
 def of_source(source: str) -> Usage:
+    """Analyses a cell whose magics IPython has already turned into Python."""
     visitor = _Visitor()
     try:
         visitor.visit(compile(source, "<cell>", "exec", _FLAGS, dont_inherit=True))
@@ -48,16 +50,16 @@ def of_source(source: str) -> Usage:
 
 @functools.lru_cache(maxsize=4096)
 def of_code(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that a function reads, and the attribute names that it uses."""
+    """Returns the globals that a function reads, and the attribute names that it uses."""
     reads: set[str] = set()
     words = set(code.co_names)
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL"):
             reads.add(instruction.argval)
     texts = " ".join(const for const in code.co_consts if isinstance(const, str))
-    if "get_ipython" in reads:
+    if "get_ipython" in reads:  # A magic in a function has its code in a string.
         reads.update(_WORD.findall(texts))
-    if words & {"query", "eval"}:
+    if words & {"query", "eval"}:  # pandas reads `@name` from its caller.
         reads.update(_QUERIED.findall(texts))
     if reads & _DYNAMIC:
         reads.add(ANY_VALUE)
@@ -70,26 +72,29 @@ def of_code(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def _root_name(node: ast.AST) -> str | None:
+    """Returns the `a` of an expression such as `a.b[0].c`."""
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node.id if isinstance(node, ast.Name) else None
 
 
 class _Visitor(ast.NodeVisitor):
-    """Follows the order of execution, so that `model = build(); model.fit()` reads no model."""
+    """A walk in the order of execution, so that `model = build(); model.fit()` reads no model."""
 
     def __init__(self) -> None:
         self.usage = Usage()
         self._bound: set[str] = set()  # Certainly bound at this point.
-        self._local = False
+        self._local = False  # Whether a name that is bound here is not a variable of the cell.
 
     def read(self, name: str) -> None:
+        """Notes that a name is read, unless the cell has certainly bound it by now."""
         if name not in self._bound:
             self.usage.reads.add(name)
             if name in _DYNAMIC:
                 self.usage.reads.add(ANY_VALUE)
 
     def read_text(self, text: str) -> None:
+        """Takes each word of a text that cannot be parsed for a variable that is read."""
         for word in _WORD.findall(text):
             self.read(word)
             self.usage.words.add(word)
@@ -147,7 +152,7 @@ class _Visitor(ast.NodeVisitor):
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
         self._each([node.value, node.annotation])
         (self.visit if node.value else self._perhaps)(node.target)
-        if not self._local:
+        if not self._local:  # The annotation is stored there.
             self.read("__annotations__")
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> None:
@@ -177,7 +182,7 @@ class _Visitor(ast.NodeVisitor):
     def visit_Try(self, node: Any) -> None:
         self._perhaps(*node.body, *node.orelse)
         for handler in node.handlers:
-            if handler.name:
+            if handler.name:  # Python deletes it after the handler.
                 self._unbind(handler.name)
             self._perhaps(handler)
         self._each(node.finalbody)
@@ -204,6 +209,7 @@ class _Visitor(ast.NodeVisitor):
                 self._bind(alias.asname or alias.name)
 
     def visit_Lambda(self, node: ast.Lambda | ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+        """Notes the globals that a function reads, as it may be called in this cell."""
         self.visit(node.args)
         body: list[ast.AST] = [node.body] if isinstance(node, ast.Lambda) else [*node.body]
         # The compiler knows the scopes. Defaults and decorators run outside this code object.
@@ -243,6 +249,7 @@ class _Visitor(ast.NodeVisitor):
     visit_SetComp = visit_GeneratorExp = visit_DictComp = visit_ListComp
 
     def visit_Call(self, node: ast.Call) -> None:
+        """Notes what a call may change, and what it reads without naming it in code."""
         constants = (arg.value for arg in node.args if isinstance(arg, ast.Constant))
         texts = [text for text in constants if isinstance(text, str)]
         if isinstance(node.func, ast.Attribute):
@@ -257,6 +264,7 @@ class _Visitor(ast.NodeVisitor):
         self.generic_visit(node)
 
     def _method_call(self, method: str, texts: list[str]) -> None:
+        """Notes the variables that a method reads through its string arguments."""
         text = "\n".join(texts)
         if method in _SHELL_CALLS:
             self.read_text(" ".join(_EXPANDED.findall(text)))
@@ -266,12 +274,15 @@ class _Visitor(ast.NodeVisitor):
             self._magic(texts[0], texts[1:] if method != "run_cell" else texts)
 
     def _magic(self, name: str, texts: list[str]) -> None:
+        """Notes what a magic does with variables. `texts` are its line and its body."""
         text = "\n".join(texts)
         self.read_text(text)
         if name in _LISTING_MAGICS or re.search(r"^\s*%(who|reset)", text, re.MULTILINE):
             self.usage.reads.add(ANY_NAME)
+        # `%run -i` runs a file in the namespace.
         if name == "run" and "-i" in text.split():
             self.usage.reads.add(ANY_VALUE)
+        # These run their text as part of the cell.
         if name in ("time", "capture", "prun") and texts:
             inner = of_source(texts[-1])
             self.usage.reads |= inner.reads & {ANY_NAME, ANY_VALUE}

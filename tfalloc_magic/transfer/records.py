@@ -1,11 +1,12 @@
-"""The form in which an object travels, and in which a parked one rests.
+"""The form in which an object is transferred, and in which a parked one is kept.
 
-Every object with an identity becomes one record: a small pickle in which other such objects
-are only links. So sharing survives, depth costs no recursion, a change or a failure concerns
-one object, and a graph can be loaded in part.
+Every object with an identity becomes one record: a small pickle in which other such objects are
+only links. So sharing survives, depth costs no recursion, a change or a failure concerns one
+object, and a graph can be loaded in part.
+
+A record's head makes the object, and its body fills in the state. A change in the body can be
+applied to the existing object. A change in the head needs a new one.
 """
-
-from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
@@ -13,35 +14,37 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 FROZEN = 1 << 0  # Never changes, so it is encoded once.
-NEEDS_FRAMEWORK = 1 << 1  # Building it would start TensorFlow or take a GPU, so it is parked.
+NEEDS_FRAMEWORK = 1 << 1  # Building it would load a framework or take a GPU, so it is parked.
 ARRAY = 1 << 2  # New content can be copied into the existing object.
-VIEW = 1 << 3  # An array on another array's memory.
-SCATTERED = 1 << 4  # An array whose memory is laid out differently at the two ends.
-TENSOR = 1 << 5  # An array in the kernel, a tensor in a worker.
-IMPORT = 1 << 6  # Found by name, so it may be loaded on first use.
-MODULE = 1 << 7
-TOLERANT = 1 << 8  # Can be constructed from parked values.
-NEEDS_ALL_PARTS = 1 << 9  # A library's object, of no use if a part of it is missing.
-CONTAINER = 1 << 10
-FAILED = 1 << 11  # Stands for an object that could not be encoded.
+SCATTERED = 1 << 3  # An array whose memory is laid out differently at the two ends.
+TENSOR = 1 << 4  # An array in the kernel, a tensor in a worker.
+IMPORT = 1 << 5  # Found by name, so it may be loaded on first use.
+MODULE = 1 << 6  # An IMPORT that is a module.
+TOLERANT = 1 << 7  # Can be constructed from parked values.
+NEEDS_ALL_PARTS = 1 << 8  # A library's object, of no use if a part of it is missing.
+CONTAINER = 1 << 9  # Holds the user's values, and is of use without some of them.
+FAILED = 1 << 10  # Stands for an object that could not be encoded.
 
-UNSET: Any = object()
+UNSET: Any = object()  # No value, where None is a value.
 T = TypeVar("T")
 
 
 class Label(NamedTuple):
-    """What a stand-in shows."""
+    """The few words by which a stand-in describes its value."""
 
     kind: str
     detail: str = ""
-    always_true: bool = True
+    always_true: bool = True  # False if `bool` or `==` depends on the content.
 
     def __str__(self) -> str:
         return f"{self.kind} {self.detail}".strip()
 
 
 class Reduction(NamedTuple):
-    """`obj = make(*args)`, then `fill(obj, state)`, which also brings an old `obj` up to date."""
+    """A reducer's recipe for an object: `obj = make(*args)`, then `fill(obj, state)`.
+
+    `fill` must also be able to bring an existing object up to date.
+    """
 
     make: Callable[..., Any]
     args: tuple[Any, ...]
@@ -55,21 +58,24 @@ class Reduction(NamedTuple):
 
 
 class Content(NamedTuple):
-    """A record without its links and buffers. Plain data, so it is pickled as it is."""
+    """A record without its links and buffers. It is plain data, and is pickled as it is."""
 
     flags: int
     head: bytes  # Pickled (make, args).
     body: bytes = b""  # Pickled (fill, state).
     head_links: int = 0  # How many of the links, and of the buffers, the head uses.
     head_buffers: int = 0
-    label: Label | None = None
+    label: Label = Label("value")
     reads: tuple[str, ...] = ()
     words: tuple[str, ...] = ()
-    exposed: Mapping[str, int] | None = None
+    exposed: Mapping[str, int] | None = None  # Positions among the links.
 
 
 class Record:
-    """Links are other records or live objects. `value` is set once it has been built here."""
+    """One encoded object. Its links are other records or live objects.
+
+    `value` is set once the object has been built in this process.
+    """
 
     __slots__ = ("__weakref__", "buffers", "content", "links", "problem", "stand_in", "value")
 
@@ -82,7 +88,7 @@ class Record:
         self.stand_in: Callable[[], Any] | None = None  # Weak, so that `del` frees at once.
 
     def size(self) -> int:
-        """The bytes that rest in this record and in those that it reaches."""
+        """Returns the number of bytes in this record and in those that it reaches."""
         seen, stack, total = {self}, [self], 0
         while stack:
             record = stack.pop()
@@ -94,10 +100,29 @@ class Record:
         return total
 
 
-class NotTransferable(Exception):
-    """A value cannot leave its process. `why` says so, and what to do.
+class StandIn:
+    """The base of the objects that take the place of a record's value until it is built.
 
-    The value's placeholder can still answer for the `attributes`.
+    Test for it with `issubclass(type(obj), StandIn)`: `isinstance` would ask a proxy for its
+    `__class__`, which can run any code.
+    """
+
+    __slots__ = ()
+    _record: Record
+
+
+def canonical(link: Any) -> Any:
+    """Returns the live object behind a stand-in or a record, or the record if there is none."""
+    if issubclass(type(link), StandIn):
+        link = link._record
+    return link.value if type(link) is Record and link.value is not UNSET else link
+
+
+class NotTransferable(Exception):
+    """A reducer's refusal of a value that cannot leave its process.
+
+    `why` is a clause that gives the reason and any remedy. The value's placeholder will still have
+    the `attributes`.
     """
 
     def __init__(self, why: str, **attributes: Any) -> None:
@@ -106,16 +131,23 @@ class NotTransferable(Exception):
 
 
 class AlreadyClosed(NotTransferable):
-    """A spent object, such as a closed file, whose loss needs no notice."""
+    """The refusal of a spent object, such as a closed file, whose loss needs no notice."""
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Caches a function of a class. The bound lets go of classes that a notebook defines again."""
     return functools.lru_cache(maxsize=4096)(function)
 
 
+def package_of(module: object) -> str:
+    """Returns the top-level package of a module's name. A `__module__` need not be a string."""
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+# The list of the loader that is at work.
 finishers: ContextVar[list[Callable[[], object]]] = ContextVar("finishers")
 
 
 def finish_later(step: Callable[[], object]) -> None:
-    """For a `fill` that needs the objects around it to be complete."""
+    """Runs a step once the objects around the one being filled are complete."""
     finishers.get().append(step)

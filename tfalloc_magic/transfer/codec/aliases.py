@@ -1,23 +1,21 @@
 """Finds and redirects the references to an object that has been replaced by another."""
 
-from __future__ import annotations
-
 import gc
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tfalloc_magic.frameworks.tensorflow import kinds
+from tfalloc_magic.transfer import plugins
 from tfalloc_magic.transfer.codec.ownership import ATOMS
-from tfalloc_magic.transfer.codec.stand_ins import STAND_INS
-from tfalloc_magic.transfer.records import Record
+from tfalloc_magic.transfer.records import UNSET, Record, StandIn, package_of
 from tfalloc_magic.transfer.reducers import instances, modules
 
 
 def _children(obj: Any) -> list[Any]:
+    """Returns what an object holds, unless it is a library's and not ours to look into."""
     cls = type(obj)
-    if cls in STAND_INS:
+    if issubclass(cls, StandIn):
         return [obj._record]
     if cls is Record:
         return [*obj.links, obj.value]
@@ -26,10 +24,10 @@ def _children(obj: Any) -> list[Any]:
         return parts if obj.__module__ == "__main__" else []
     if issubclass(cls, type):
         return list(vars(obj).values()) if obj.__module__ == "__main__" else []
-    package = modules.package_of(cls.__module__)
-    if issubclass(cls, (types.ModuleType, types.FrameType)) or kinds.is_foreign(cls):
+    if issubclass(cls, (types.ModuleType, types.FrameType)) or plugins.is_heavy(cls):
         return []
-    if package in ("IPython", "ipykernel", "ipywidgets", "tfalloc_magic"):
+    # These lead to the whole shell, and through it to every object in the process.
+    if package_of(cls.__module__) in ("IPython", "ipykernel", "ipywidgets", "tfalloc_magic"):
         return []
     if cls is dict:  # The collector skips one whose values are stored in its instance.
         return [*obj, *obj.values()]
@@ -39,7 +37,7 @@ def _children(obj: Any) -> list[Any]:
 
 
 def reachable(roots: Iterable[Any], skip: object = None) -> Iterator[tuple[Any, list[Any]]]:
-    """Each of the user's objects and records under `roots`, with its children."""
+    """Yields each of the user's objects and records under `roots`, with its children."""
     stack = [root for root in roots if root is not skip]
     seen = {id(skip), *map(id, stack)}
     while stack:
@@ -65,7 +63,20 @@ def redirect(roots: list[Any], new: Callable[[Any], Any], skip: object = None) -
     return stuck + (redirect(roots, lambda obj: tuples.get(id(obj), obj), skip) if tuples else [])
 
 
+def built_value(obj: Any) -> Any:
+    """Returns the value behind a stand-in if that has been built, and otherwise `obj` itself."""
+    if issubclass(type(obj), StandIn) and obj._record.value is not UNSET:
+        return obj._record.value
+    return obj
+
+
+def replace_stand_ins(roots: list[Any]) -> None:
+    """Gives built objects their real parts. Variables keep stand-ins, so `unpark` works on each."""
+    redirect(roots, built_value, skip=modules.main_namespace())
+
+
 def _redirect_in(obj: Any, new: Callable[[Any], Any]) -> bool:
+    """Redirects the references in one holder, past its overrides. Tells if all were."""
     cls = type(obj)
     if cls is Record:
         obj.links, obj.value = list(map(new, obj.links)), new(obj.value)

@@ -1,7 +1,5 @@
 """Tells by reference counts which objects have no alias, and so need no identity of their own."""
 
-from __future__ import annotations
-
 import datetime
 import decimal
 import gc
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 
 NUMBERS = {np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
+# Immutable, and without parts.
 ATOMS = frozenset({
     type(None), bool, int, float, complex, str, bytes, decimal.Decimal, datetime.date,
     datetime.datetime, datetime.timedelta, np.bool_, np.str_, np.bytes_, *NUMBERS,
@@ -21,6 +20,7 @@ _DATA = ATOMS | NESTING
 
 
 def _referent_counts(parents: list[Any]) -> tuple[list[Any], list[int], set[type]]:
+    """Returns the children that are not atoms, their reference counts, and all children's types."""
     children = gc.get_referents(*parents)
     found = set(map(type, children))
     children = [] if found <= ATOMS else [child for child in children if type(child) not in ATOMS]
@@ -32,7 +32,10 @@ _SOLE = _referent_counts([[[]]])[1][0]
 
 
 def sole_owned(parents: list[Any]) -> tuple[list[Any], bool]:
-    """What nothing but these containers refers to, at any depth, and whether that is all data."""
+    """Returns what only these containers refer to, at any depth, and if they hold only data.
+
+    That is so if everything in them is an atom, or a standard container without an alias.
+    """
     owned: list[Any] = []
     all_data = True
     while parents:

@@ -1,6 +1,4 @@
-"""NumPy arrays: their memory goes out of band, and views stay views."""
-
-from __future__ import annotations
+"""Transfers NumPy arrays: their memory goes outside the pickle, and views stay views."""
 
 import mmap
 import os
@@ -11,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tfalloc_magic.transfer.records import ARRAY, FROZEN, SCATTERED, TENSOR, VIEW, Reduction
+from tfalloc_magic.transfer.records import ARRAY, FROZEN, SCATTERED, TENSOR, Reduction
 from tfalloc_magic.transfer.wire.buffers import LARGE
 
 Array = np.ndarray[Any, Any]
 
 
 class HostTensor(np.ndarray):
-    """A tensor in a process without TensorFlow. The next worker sees a tensor again."""
+    """A tensor in a process without its framework. The next worker sees a tensor again."""
 
     def numpy(self) -> Any:
+        """Returns a copy as an array, or as a number for a scalar, as a tensor does."""
         return np.array(self)[()] if self.ndim == 0 else np.array(self)
 
     def __getitem__(self, key: Any) -> Any:
@@ -58,18 +57,19 @@ def _is_dense(array: Array) -> bool:
 
 
 def _bytes_of(dense: Array) -> Array:
-    """Also for datetime64 and bfloat16, which the buffer protocol refuses."""
+    """Returns an array's memory as bytes. The buffer protocol refuses datetime64 and bfloat16."""
     return np.asarray(dense).reshape(-1, order="A").view(np.uint8)
 
 
 def reduce(array: Array) -> Reduction:
+    """Reduces any array. Those that hold Python objects go as lists of their items."""
     if isinstance(array, HostTensor):
         return reduce_tensor(np.asarray(array), dict(vars(array)))
     if isinstance(array, np.memmap) and (mapped := _reduce_memmap(array)):
         return mapped
     cls, plain = type(array), np.asarray(array)
     attributes = dict(getattr(array, "__dict__", ()))
-    if cls is np.memmap:
+    if cls is np.memmap:  # It has no file to open again, so it becomes a plain copy.
         cls, attributes = np.ndarray, {}
     if plain.dtype.hasobject or not plain.dtype.itemsize:
         state = plain.reshape(-1).tolist(), attributes, plain.flags.writeable
@@ -83,7 +83,7 @@ def reduce(array: Array) -> Reduction:
 
 
 def reduce_tensor(values: Array, attributes: dict[str, Any], flags: int = 0) -> Reduction:
-    """All is in the head, because a tensor cannot be updated in place."""
+    """Reduces a tensor's values. They are in the head, as a tensor is not updated in place."""
     fill = _fill_tensor if attributes else None
     return Reduction(_make_tensor, (values.view(),), fill, attributes, TENSOR | flags)
 
@@ -98,6 +98,7 @@ def _make_tensor(values: Array) -> Array:
 
 
 def _make(cls: type, buffer: memoryview, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
+    """Builds an array on the buffer that has arrived, without a copy if that is large."""
     array: Array = np.ndarray(shape, dtype, buffer, order=order)
     if buffer.nbytes < LARGE:
         array = array.copy(order)  # So that it owns its memory, and can be resized.
@@ -112,10 +113,8 @@ def _fill(array: Array, state: tuple[dict[str, Any], bool]) -> None:
         array.flags.writeable = writeable
 
 
-def copy_into(old: Any, new: Any) -> None:
-    if not isinstance(old, np.ndarray):
-        old.assign(new)  # A tf.Variable.
-        return
+def copy_into(old: Array, new: Array) -> None:
+    """Overwrites an array's content, and leaves it writeable for `_fill` to decide."""
     if not old.flags.writeable:
         old.flags.writeable = True
     np.copyto(np.asarray(old), np.asarray(new))
@@ -136,20 +135,23 @@ def _fill_objects(array: Array, state: tuple[list[Any], dict[str, Any], bool]) -
 
 
 def _root(array: Array) -> Array:
+    """Returns the array at the end of a chain of views."""
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array
 
 
 def _reduce_memmap(array: np.memmap[Any, Any]) -> Reduction | None:
-    """A file that may be larger than memory is opened again, not copied."""
+    """Reduces a mapped file to its name, since it may be larger than memory."""
     root = _root(array)
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)):
         return None
+    # In mode "c", changes are not written to the file.
     if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
         return None
     if root is not array:
         return reduce_view(array, root)
+    # "w+" would empty the file.
     mode, order = "r" if root.mode == "r" else "r+", "C" if root.flags.c_contiguous else "F"
     args = os.fspath(root.filename), root.dtype, mode, root.offset, root.shape, order
     return Reduction(np.memmap, args, flags=FROZEN)
@@ -160,9 +162,10 @@ def _start(array: Array) -> int:
 
 
 def reduce_view(array: Array, anchor: Array) -> Reduction:
+    """Reduces an array to its position in the memory of `anchor`."""
     layout = array.shape, array.dtype, _start(array) - _start(anchor), array.strides
     args = anchor, type(array), layout, array.flags.writeable
-    return Reduction(_make_view, args, flags=VIEW | FROZEN)
+    return Reduction(_make_view, args, flags=FROZEN)
 
 
 def _make_view(anchor: Array, cls: type, layout: tuple[Any, ...], writeable: bool) -> Any:
@@ -177,25 +180,27 @@ def _make_view(anchor: Array, cls: type, layout: tuple[Any, ...], writeable: boo
 
 
 def may_be_view(obj: object) -> bool:
+    """Tells whether an object is an array that can be rebuilt on another's memory."""
     return type(obj) is np.ndarray and obj.size > 0 and not obj.dtype.hasobject
 
 
 def _bounds(array: Array) -> tuple[int, int]:
+    """Returns the lowest address that an array uses, and the one past its highest."""
     steps = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     low = _start(array) + sum(step for step in steps if step < 0)
     return low, low + sum(map(abs, steps)) + array.itemsize
 
 
-def choose_anchors(new: Iterable[Array], settled: Iterable[Array]) -> dict[int, Array]:
-    """By id, for each new array that must stay a view: the array whose memory it is on.
+def choose_anchors(new: Iterable[Array], shared: Iterable[Array]) -> dict[int, Array]:
+    """Returns, by the id of each new array that must stay a view, the array that it is on.
 
-    `settled` are arrays that the other end already has. A slice that shares memory with no
-    other array in sight travels alone, without the rest of its base.
+    `shared` are the arrays that the other end already has. A slice that shares memory with no other
+    array in sight is transferred alone, without the rest of its base.
     """
     groups: dict[int, list[tuple[bool, Array]]] = defaultdict(list)
     for array in new:
         groups[id(_root(array))].append((True, array))
-    for array in settled:
+    for array in shared:
         if id(_root(array)) in groups:
             groups[id(_root(array))].append((False, array))
     anchors: dict[int, Array] = {}
@@ -206,6 +211,8 @@ def choose_anchors(new: Iterable[Array], settled: Iterable[Array]) -> dict[int, 
 
 
 def _anchors_in(group: list[tuple[bool, Array]]) -> dict[int, Array]:
+    """Chooses anchors among (is new, array) pairs with one base, in order of address."""
+
     def order(member: tuple[bool, Array]) -> tuple[Any, ...]:
         is_new, array = member
         low, high = _bounds(array)
@@ -213,13 +220,14 @@ def _anchors_in(group: list[tuple[bool, Array]]) -> dict[int, Array]:
 
     root, anchors = _root(group[0][1]), {}
     root_serves = _is_dense(root) and may_be_view(root) and all(is_new for is_new, _ in group)
-    widest, reach = root, 0
+    widest, reach = root, 0  # The array that ends last so far, and the address of its end.
     for is_new, array in sorted(group, key=order):
         low, high = _bounds(array)
         if high <= reach and _is_dense(widest) and widest.flags.writeable >= array.flags.writeable:
             if is_new:
                 anchors[id(array)] = widest
         elif low < reach and root_serves and _overlap(widest, array):
+            # Neither contains the other, so only their base can keep them on the same memory.
             return {id(member): root for _, member in group if member is not root}
         elif high > reach:
             widest, reach = array, high

@@ -1,10 +1,8 @@
-"""Functions and classes that cannot be imported, such as a notebook's, travel by value.
+"""Transfers by value the functions and classes that cannot be imported, such as a notebook's.
 
-Unlike cloudpickle's, these functions keep the live namespace as their globals, and their code
-keeps its file name and source, which tracebacks and AutoGraph need.
+Unlike cloudpickle's, these functions keep the live namespace as their globals. Their code keeps its
+file name and source, which tracebacks need, and so do frameworks that rewrite functions.
 """
-
-from __future__ import annotations
 
 import abc
 import ast
@@ -22,15 +20,18 @@ from collections.abc import Iterator
 from importlib.util import MAGIC_NUMBER
 from typing import Any
 
-from tfalloc_magic.transfer import analysis
-from tfalloc_magic.transfer.records import FROZEN, Label, NotTransferable, Reduction
+from tfalloc_magic.transfer import analysis, plugins
+from tfalloc_magic.transfer.import_blocker import load
+from tfalloc_magic.transfer.records import FROZEN, Label, NotTransferable, Reduction, package_of
 from tfalloc_magic.transfer.reducers import generated, modules
 
 _FUNCTION_SLOTS = (
     "__defaults__", "__kwdefaults__", "__annotations__", "__doc__", "__module__", "__name__",
     "__qualname__",
 )  # fmt: skip
+# What must be in the body of a class when it is made, and cannot be set afterwards.
 _CREATION_KEYS = ("__module__", "__doc__", "__slots__", "__orig_bases__", "__annotations__")
+# What Python makes for each class by itself.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl"}
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
@@ -46,13 +47,16 @@ _sources: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary
 
 
 def source_of(filename: str) -> Source | None:
+    """Returns the text that code was compiled from, unless that is a file on disk."""
     entry = linecache.cache.get(filename)
+    # A shorter entry is a lazy one. One without a time of change has no file behind it.
     if entry is None or len(entry) != 4 or (entry[1] is not None and os.path.exists(filename)):
         return None
     return _sources.setdefault(filename, Source(filename, entry[2]))
 
 
 def reduce_source(source: Source) -> Reduction:
+    """Reduces a cell's text, which goes into `linecache` where it arrives."""
     return Reduction(_make_source, (source.filename, "".join(source.lines)), flags=FROZEN)
 
 
@@ -63,18 +67,23 @@ def _make_source(filename: str, text: str) -> Source:
 
 
 def reduce_code(code: types.CodeType) -> Reduction:
+    """Reduces code to its bytecode, and to what another version of Python needs to find it."""
     place = code.co_filename, code.co_name, code.co_firstlineno, code.co_freevars, _shape(code)
     args = MAGIC_NUMBER, marshal.dumps(code), place, source_of(code.co_filename)
     return Reduction(_make_code, args, flags=FROZEN)
 
 
 def _shape(code: types.CodeType) -> tuple[str, ...]:
-    """Tells two lambdas on one line apart, in any version of Python."""
+    """Returns what tells two lambdas on one line apart, in any version of Python."""
     numbers = (repr(c) for c in code.co_consts if type(c) in (int, float))
     return (*code.co_varnames[: code.co_argcount], *sorted(code.co_names), *sorted(numbers))
 
 
 def _make_code(magic: bytes, data: bytes, place: tuple[Any, ...], source: object) -> Any:
+    """Loads bytecode, or compiles the source again if it came from another version of Python.
+
+    `source` is an argument only so that it is in `linecache` by now.
+    """
     if magic == MAGIC_NUMBER:
         return marshal.loads(data)
     filename, name, line, free, shape = place
@@ -102,13 +111,15 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def reduce_cell(cell: types.CellType) -> Reduction:
+    """Reduces a closure's cell, which several functions may share."""
     try:
         return Reduction(_make_cell, (), _fill_cell, (cell.cell_contents,))
-    except ValueError:
+    except ValueError:  # It is empty.
         return Reduction(_make_cell, (), _fill_cell, ())
 
 
 def _make_cell() -> types.CellType:
+    """Returns an empty cell. Pickle cannot find the type by its name."""
     return types.CellType()
 
 
@@ -120,6 +131,11 @@ def _fill_cell(cell: types.CellType, state: tuple[Any, ...]) -> None:
 
 
 def reduce_function(function: types.FunctionType, namespace: dict[str, Any]) -> Reduction:
+    """Reduces a function, with its globals in one of three ways.
+
+    They are the notebook's `namespace`, which is the other end's own; or a module, which is
+    imported; or some other dict, of which the function takes the entries that it reads.
+    """
     scope, code = function.__globals__, function.__code__
     name = scope.get("__name__")
     home: Any = None
@@ -144,23 +160,26 @@ def reduce_function(function: types.FunctionType, namespace: dict[str, Any]) -> 
     )
 
 
-_twins: dict[int, types.FunctionType] = {}
+_lambdas: dict[int, types.FunctionType] = {}
 
 
-def twin(function: types.FunctionType) -> types.FunctionType:
-    """Each Keras layer has lambdas of its own that hold nothing. One of each serves them all."""
+def deduplicate(function: types.FunctionType) -> types.FunctionType:
+    """Returns one function for all copies of a framework's lambda that hold nothing.
+
+    Each layer of a model has lambdas of its own, and a record for each would be slow.
+    """
     holds = function.__closure__ or function.__defaults__ or function.__kwdefaults__
-    if holds or modules.package_of(function.__globals__.get("__name__")) not in modules.FRAMEWORKS:
+    if holds or function.__name__ != "<lambda>" or vars(function):
         return function
-    if function.__name__ != "<lambda>" or vars(function):
+    if not plugins.is_heavy_package(package_of(function.__globals__.get("__name__"))):
         return function
-    return _twins.setdefault(id(function.__code__), function)
+    return _lambdas.setdefault(id(function.__code__), function)
 
 
 def _make_function(code: types.CodeType, home: Any, closure: Any) -> types.FunctionType:
     if home is None:
         home = {"__builtins__": builtins}
-    scope = modules.globals_of(home) if isinstance(home, str) else home
+    scope = vars(load(home)) if isinstance(home, str) else home
     return types.FunctionType(code, scope, None, None, closure)
 
 
@@ -173,7 +192,7 @@ def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None
 
 
 def reduce_cached(function: Any) -> Reduction:
-    """`functools.lru_cache` pickles by name. Its entries cannot be read, and stay behind."""
+    """Reduces an `lru_cache`, which would pickle by name. Its entries cannot be read."""
     return Reduction(_make_cached, (function.__wrapped__, function.cache_parameters()))
 
 
@@ -182,6 +201,7 @@ def _make_cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def reduce_cached_property(member: Any) -> Reduction:
+    """Reduces a `cached_property` without the lock that it has before Python 3.12."""
     return Reduction(_make_cached_property, (member.func, member.attrname), flags=FROZEN)
 
 
@@ -191,21 +211,23 @@ def _make_cached_property(function: Any, name: str) -> Any:
     return member
 
 
-# A class has one token in all processes, so that it comes back as itself by any route.
-_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+# A class has one id in all processes, so that it comes back as itself by any route.
+_class_ids: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
 def known_classes() -> set[int]:
+    """Returns the `id` of each class that this process has sent or received by value."""
     return set(map(id, list(_classes.values())))
 
 
-def _register(cls: type, token: str) -> type:
-    _classes[_tokens.setdefault(cls, token)] = cls
+def _register(cls: type, class_id: str) -> type:
+    _classes[_class_ids.setdefault(cls, class_id)] = cls
     return cls
 
 
 def _members(cls: type) -> dict[str, Any]:
+    """Returns the members of a class, except those that are made anew with the class."""
     members = {
         key: value
         for key, value in vars(cls).items()
@@ -213,7 +235,7 @@ def _members(cls: type) -> dict[str, Any]:
         and not (isinstance(value, _DESCRIPTORS) and value.__objclass__ is cls)
         and not generated.is_generated(cls, value)
     }
-    if isinstance(cls, enum.EnumMeta):
+    if isinstance(cls, enum.EnumMeta):  # Its metaclass makes the members and the private tables.
         return {
             key: value
             for key, value in members.items()
@@ -224,20 +246,21 @@ def _members(cls: type) -> dict[str, Any]:
 
 
 def reduce_class(cls: type) -> Reduction:
+    """Reduces a class to an almost empty one, and members that may refer back to it."""
     if not cls.__flags__ & (1 << 9):  # Not a heap type, so not made by Python code.
         if found := modules.member_name("types", cls):
             return modules.by_name(*found)
         raise NotTransferable(f"the built-in type {cls.__name__} cannot be found by its name")
-    token = _tokens[_register(cls, _tokens.get(cls) or uuid.uuid4().hex)]
-    seed = {key: vars(cls)[key] for key in _CREATION_KEYS if key in vars(cls)}
-    seed["__qualname__"] = cls.__qualname__
+    class_id = _class_ids[_register(cls, _class_ids.get(cls) or uuid.uuid4().hex)]
+    initial = {key: vars(cls)[key] for key in _CREATION_KEYS if key in vars(cls)}
+    initial["__qualname__"] = cls.__qualname__
     if type(cls) in (type, abc.ABCMeta):
-        seed.pop("__annotations__", None)  # Only some metaclasses need them this early.
+        initial.pop("__annotations__", None)  # Only some metaclasses need them this early.
     values = None
     if isinstance(cls, enum.EnumMeta):
         named: dict[str, Any] = dict(cls.__members__)
         values = [(key, member.name, member.value) for key, member in named.items()]
-    args = token, type(cls), cls.__name__, cls.__bases__, seed, values
+    args = class_id, type(cls), cls.__name__, cls.__bases__, initial, values
     state = _members(cls), [dict(vars(member)) for member in _enum_members(cls)]
     return Reduction(_make_class, args, _fill_class, state, label=Label("class", cls.__name__))
 
@@ -247,20 +270,29 @@ def _enum_members(cls: type) -> list[Any]:
 
 
 def _make_class(
-    token: str, meta: Any, name: str, bases: tuple[type, ...], seed: dict[str, Any], values: Any
+    class_id: str,
+    meta: Any,
+    name: str,
+    bases: tuple[type, ...],
+    initial: dict[str, Any],
+    values: Any,
 ) -> type:
-    if token in _classes:
-        return _classes[token]
-    # The notebook's own hooks ran when the class was defined, and their effects travel too.
+    """Returns the class with this id, after making it if this process lacks it.
+
+    The notebook's own metaclasses and `__init_subclass__` hooks are passed over.
+    """
+    if class_id in _classes:
+        return _classes[class_id]
+    # The notebook's own hooks ran when the class was defined, and their effects are transferred.
     hooks = {
         parent: vars(parent)["__init_subclass__"]
         for base in bases
         for parent in base.__mro__
-        if parent in _tokens and "__init_subclass__" in vars(parent)
+        if parent in _class_ids and "__init_subclass__" in vars(parent)
     }
-    library_meta = next(parent for parent in meta.__mro__ if parent not in _tokens)
+    library_meta = next(parent for parent in meta.__mro__ if parent not in _class_ids)
     body = library_meta.__prepare__(name, bases)
-    for key, value in [*seed.items(), *((key, value) for key, _, value in values or ())]:
+    for key, value in [*initial.items(), *((key, value) for key, _, value in values or ())]:
         body[key] = value
     for parent in hooks:
         type.__delattr__(parent, "__init_subclass__")
@@ -270,10 +302,11 @@ def _make_class(
     finally:
         for parent, hook in hooks.items():
             type.__setattr__(parent, "__init_subclass__", hook)
-    return _register(cls, token)
+    return _register(cls, class_id)
 
 
 def _fill_class(cls: type, state: tuple[dict[str, Any], list[dict[str, Any]]]) -> None:
+    """Sets the members of a class, and removes those that the other end has deleted."""
     members, enum_states = state
     for key in _members(cls).keys() - members.keys():
         if not key.startswith("__"):  # Each version of Python adds some of its own.

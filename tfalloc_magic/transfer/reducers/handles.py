@@ -1,7 +1,8 @@
-"""Objects that are tied to their process: which are spent, which can be opened again, and why
-the others stay behind."""
+"""Deals with objects that are tied to their process, such as files, threads and connections.
 
-from __future__ import annotations
+A few can be opened again. The others are refused with a reason, and without a notice if they are
+spent: a `with` block leaves a closed file behind in most notebooks.
+"""
 
 import io
 import os
@@ -15,31 +16,35 @@ from tfalloc_magic.transfer.records import (
     AlreadyClosed,
     NotTransferable,
     Reduction,
+    package_of,
     per_class,
 )
 
-Rule = Callable[[Any], Reduction | None]
+Reducer = Callable[[Any], Reduction | None]
+OPEN_FILE = "an open file belongs to its process"
 _PLAIN = (type(None), bool, int, float, str)
 
 
-def _stays(why: str, is_spent: Callable[[Any], object] = lambda obj: False, *kept: str) -> Rule:
-    """`kept` are the attributes that its placeholder still has."""
+def refuse(why: str, is_spent: Callable[[Any], object] = lambda obj: False, *kept: str) -> Reducer:
+    """Returns a reducer that refuses every object. Its placeholder has the attributes `kept`."""
 
-    def rule(obj: Any) -> None:
+    def reducer(obj: Any) -> None:
         found = {name: getattr(obj, name) for name in kept if hasattr(obj, name)}
         attributes = {name: value for name, value in found.items() if type(value) in _PLAIN}
         raise (AlreadyClosed if is_spent(obj) else NotTransferable)(why, **attributes)
 
-    return rule
+    return reducer
 
 
-def _file(file: Any) -> None:
+def _reduce_file(file: Any) -> None:
+    """Refuses a file, unless it is an open one in memory, which pickles."""
     if file.closed or type(file) not in (io.BytesIO, io.StringIO):
-        why = "it was a closed file" if file.closed else "an open file belongs to its process"
-        _stays(why, lambda file: file.closed, "closed", "name")(file)
+        why = "it was a closed file" if file.closed else OPEN_FILE
+        refuse(why, lambda file: file.closed, "closed", "name")(file)
 
 
-def _generator(generator: Any) -> Reduction:
+def _reduce_generator(generator: Any) -> Reduction:
+    """Refuses a generator, unless it has finished."""
     if generator.gi_frame is not None:
         raise NotTransferable("a running generator cannot be saved")
     return Reduction(_spent_generator, (), flags=FROZEN)
@@ -51,7 +56,8 @@ def _spent_generator() -> Any:
     return generator
 
 
-def _npz(archive: Any) -> Reduction:
+def _reduce_npz(archive: Any) -> Reduction:
+    """Reduces what `np.load` returns for an archive to the name of its file."""
     if archive.zip is None:
         raise AlreadyClosed("it was a closed file")
     if not archive.zip.filename or not os.path.isfile(archive.zip.filename):
@@ -64,8 +70,8 @@ def _always(obj: Any) -> bool:
     return True
 
 
-def _fails(probe: Callable[[Any], object]) -> Callable[[Any], bool]:
-    """For an object that tells whether it is closed only by refusing to work."""
+def fails(probe: Callable[[Any], object]) -> Callable[[Any], bool]:
+    """Returns a test for an object that tells whether it is closed only by refusing to work."""
 
     def is_closed(obj: Any) -> bool:
         try:
@@ -77,67 +83,67 @@ def _fails(probe: Callable[[Any], object]) -> Callable[[Any], bool]:
     return is_closed
 
 
-def _image(image: Any) -> None:
-    if image.fp is None and _fails(lambda image: image.load())(image):
+def _reduce_image(image: Any) -> None:
+    """Refuses a PIL image whose pixels can no longer be read. Others pickle."""
+    if image.fp is None and fails(lambda image: image.load())(image):
         raise AlreadyClosed("its file was closed before it was read")
 
 
 _CONNECTION = "a connection belongs to its process"
 _CHILD = "a child process belongs to its parent"
-_OF_A_FILE = _stays("it worked on a file of its process", _always)
-_RULES: dict[str, Rule] = {
-    "generator": _generator,
-    "coroutine": _stays("a coroutine cannot be saved", lambda obj: obj.cr_frame is None),
-    "traceback": _stays("a traceback belongs to its process", _always),
-    "_io._IOBase": _file,
-    "tempfile._TemporaryFileWrapper": _file,
+_OF_A_FILE = refuse("it worked on a file of its process", _always)
+# By top-level package and class name, so that no library has to be imported.
+_REDUCERS: dict[str, Reducer] = {
+    "generator": _reduce_generator,
+    "coroutine": refuse("a coroutine cannot be saved", lambda obj: obj.cr_frame is None),
+    "traceback": refuse("a traceback belongs to its process", _always),
+    "_io._IOBase": _reduce_file,
+    "tempfile._TemporaryFileWrapper": _reduce_file,
     "_csv.reader": _OF_A_FILE,
     "_csv.writer": _OF_A_FILE,
     "posix.ScandirIterator": _OF_A_FILE,
-    "PIL.ImageFile": _image,
-    "tensorflow.TFRecordWriter": _stays(
-        "an open file belongs to its process", _fails(lambda writer: writer.flush())
-    ),
-    "numpy.NpzFile": _npz,
-    "h5py.HLObject": _stays("an open HDF5 file belongs to its process", lambda obj: not obj),
-    "tqdm.tqdm": _stays("a progress bar belongs to its process", lambda bar: bar.disable, "n"),
-    "threading.Thread": _stays(
+    "PIL.ImageFile": _reduce_image,
+    "numpy.NpzFile": _reduce_npz,
+    "h5py.HLObject": refuse("an open HDF5 file belongs to its process", lambda obj: not obj),
+    "tqdm.tqdm": refuse("a progress bar belongs to its process", lambda bar: bar.disable, "n"),
+    "threading.Thread": refuse(
         "a thread belongs to its process", lambda obj: obj.ident and not obj.is_alive()
     ),
-    "subprocess.Popen": _stays(_CHILD, lambda obj: obj.returncode is not None, "returncode", "pid"),
-    "multiprocessing.BaseProcess": _stays(_CHILD, lambda obj: not obj.is_alive(), "exitcode"),
-    "multiprocessing.Pool": _stays(
+    "subprocess.Popen": refuse(_CHILD, lambda obj: obj.returncode is not None, "returncode", "pid"),
+    "multiprocessing.BaseProcess": refuse(_CHILD, lambda obj: not obj.is_alive(), "exitcode"),
+    "multiprocessing.Pool": refuse(
         "a pool belongs to its process", lambda pool: getattr(pool, "_state", "RUN") != "RUN"
     ),
-    "multiprocessing._ConnectionBase": _stays(_CONNECTION, lambda obj: obj.closed),
-    "socket.socket": _stays(_CONNECTION, lambda obj: obj.fileno() < 0),
-    "sqlite3.Connection": _stays(_CONNECTION, _fails(lambda obj: obj.total_changes)),
-    "sqlite3.Cursor": _stays(_CONNECTION, _fails(lambda obj: obj.connection.total_changes)),
-    "concurrent.Executor": _stays(
+    "multiprocessing._ConnectionBase": refuse(_CONNECTION, lambda obj: obj.closed),
+    "socket.socket": refuse(_CONNECTION, lambda obj: obj.fileno() < 0),
+    "sqlite3.Connection": refuse(_CONNECTION, fails(lambda obj: obj.total_changes)),
+    "sqlite3.Cursor": refuse(_CONNECTION, fails(lambda obj: obj.connection.total_changes)),
+    "concurrent.Executor": refuse(
         "an executor belongs to its process",
         lambda obj: any(vars(obj).get(key) for key in ("_shutdown", "_shutdown_thread", "_closed")),
     ),
-    "asyncio.AbstractEventLoop": _stays("an event loop belongs to its process"),
-    "tempfile.TemporaryDirectory": _stays(
+    "asyncio.AbstractEventLoop": refuse("an event loop belongs to its process"),
+    "tempfile.TemporaryDirectory": refuse(
         "the folder is deleted by the process that made it",
         lambda folder: not os.path.exists(folder.name),
         "name",
     ),
-    "ipywidgets.Widget": _stays(
+    "ipywidgets.Widget": refuse(
         "a widget belongs to the process that made it", lambda obj: obj.comm is None, "value"
     ),
-    "ipykernel.Kernel": _stays("it is a kernel"),
+    "ipykernel.Kernel": refuse("it is a kernel"),
 }
 
 
 @per_class
-def _rule(cls: type) -> Rule | None:
-    names = (f"{str(c.__module__).partition('.')[0]}.{c.__name__}" for c in cls.__mro__)
+def _reducer_for(cls: type) -> Reducer | None:
+    """Returns the reducer for the nearest ancestor of a class that has one."""
+    names = (f"{package_of(c.__module__)}.{c.__name__}" for c in cls.__mro__)
     known = (name.removeprefix("builtins.") for name in names)
-    return next((_RULES[name] for name in known if name in _RULES), None)
+    return next((_REDUCERS[name] for name in known if name in _REDUCERS), None)
 
 
 def reduce(obj: Any) -> Reduction | None:
-    """None for any other object."""
-    rule = _rule(type(obj))
-    return rule(obj) if rule else None
+    """Reduces or refuses an object that is tied to its process. Returns None for any other."""
+    reducer = _reducer_for(type(obj))
+    return reducer(obj) if reducer else None

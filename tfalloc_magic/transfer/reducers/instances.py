@@ -1,14 +1,12 @@
 """Reduces containers and instances so that an existing object can be brought up to date."""
 
-from __future__ import annotations
-
 import array
-import collections
 import struct
 import threading
 import types
 import weakref
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import suppress
 from pickle import PickleBuffer
 from typing import Any
 
@@ -24,6 +22,7 @@ from tfalloc_magic.transfer.records import (
 )
 from tfalloc_magic.transfer.reducers import handles, modules, rebuilt
 
+# The built-in types whose content can be read and set in full, subclasses first.
 _BASES: tuple[Any, ...] = (OrderedDict, defaultdict, deque, dict, list, set, object)
 _IMMUTABLE = 1 << 8  # The flag of a type that is written in C.
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
@@ -31,26 +30,29 @@ _LOCKS: dict[type, Any] = {type(threading.Lock()): "Lock", type(threading.RLock(
 _WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 
 
-def fill_list(obj: list[Any], items: list[Any]) -> None:
+def _fill_list(obj: list[Any], items: list[Any]) -> None:
     list.__setitem__(obj, slice(None), items)
 
 
-def fill_dict(obj: dict[Any, Any], items: dict[Any, Any]) -> None:
+def _fill_dict(obj: dict[Any, Any], items: dict[Any, Any]) -> None:
     dict.clear(obj)
     dict.update(obj, items)
 
 
-def fill_set(obj: set[Any], items: Any) -> None:
+def _fill_set(obj: set[Any], items: Any) -> None:
     set.clear(obj)
     set.update(obj, items)
 
 
-FILLS: dict[type, Any] = {list: fill_list, dict: fill_dict, set: fill_set}
+FILLS: dict[type, Any] = {list: _fill_list, dict: _fill_dict, set: _fill_set}
 
 
 @per_class
 def _layout(cls: type) -> tuple[Any, tuple[Any, ...]]:
-    """The built-in type that holds its items (None if it has other state in C), and its slots."""
+    """Returns the built-in type that holds a class's items, and the descriptors of its slots.
+
+    The type is None if the instances have other state in C.
+    """
     slots = []
     for parent in cls.__mro__:
         if parent in _BASES:
@@ -60,6 +62,7 @@ def _layout(cls: type) -> tuple[Any, tuple[Any, ...]]:
         if "__slots__" in vars(parent):
             slots += [v for v in vars(parent).values() if type(v) is types.MemberDescriptorType]
     base = next(base for base in _BASES if issubclass(cls, base))
+    # An instance larger than its slots, dict and weak references explain has fields in C.
     added = len(slots) + (cls.__dictoffset__ > 0 >= base.__dictoffset__)
     added += cls.__weakrefoffset__ > 0 >= base.__weakrefoffset__
     if cls.__basicsize__ > base.__basicsize__ + added * struct.calcsize("P"):
@@ -68,21 +71,23 @@ def _layout(cls: type) -> tuple[Any, tuple[Any, ...]]:
 
 
 def is_transparent(cls: type) -> bool:
-    """Whether attributes and items are all that its instances hold."""
+    """Tells whether attributes and items are all that the instances of a class hold."""
     return _layout(cls)[0] is not None
 
 
 @per_class
 def has_own_pickling(cls: type) -> bool:
+    """Tells whether a class, other than a standard container, says how it is pickled."""
     return cls in cloudpickle.Pickler.dispatch_table or any(
         hook in vars(parent)
         for parent in cls.__mro__
-        if parent not in _BASES and parent is not collections.Counter
+        if parent not in _BASES and parent is not Counter
         for hook in _PICKLE_HOOKS
     )
 
 
-def make_shell(cls: type, *limit: int | None) -> Any:
+def _make_empty(cls: type, *limit: int | None) -> Any:
+    """Returns an instance without running its `__new__` or `__init__`. A deque needs `limit`."""
     base = _layout(cls)[0]
     obj = base.__new__(cls)
     if base is deque:
@@ -91,7 +96,10 @@ def make_shell(cls: type, *limit: int | None) -> Any:
 
 
 def state_of(obj: Any) -> tuple[Any, Any, dict[str, Any]]:
-    """Copies of the attributes, items and slots, taken without calling any override."""
+    """Returns copies of the attributes, items and slots, taken without calling any override.
+
+    The attributes are True for a dict that is its own `__dict__`.
+    """
     base, slots = _layout(type(obj))
     items: Any = None
     if issubclass(base, dict):
@@ -101,15 +109,14 @@ def state_of(obj: Any) -> tuple[Any, Any, dict[str, Any]]:
         items = list(base.__iter__(obj))
     filled = {}
     for slot in slots:
-        try:
+        with suppress(AttributeError):  # It is empty.
             filled[slot.__name__] = slot.__get__(obj)
-        except AttributeError:
-            continue
     attributes = attributes_of(obj)
     return True if attributes is obj else (attributes and dict(attributes)) or None, items, filled
 
 
 def attributes_of(obj: Any) -> Any:
+    """Returns an object's own `__dict__`, past any override, or None if it has none."""
     try:
         return object.__getattribute__(obj, "__dict__")
     except (AttributeError, TypeError):
@@ -117,13 +124,15 @@ def attributes_of(obj: Any) -> Any:
 
 
 def fill_structure(obj: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+    """Replaces an object's attributes, items and slots with what `state_of` returned."""
     attributes, items, filled = state
     base, slots = _layout(type(obj))
     if attributes is True:  # `self.__dict__ = self`
         object.__setattr__(obj, "__dict__", obj)
     elif (own := attributes_of(obj)) is not None:
-        fill_dict(own, attributes or {})
+        _fill_dict(own, attributes or {})
     for slot in slots:
+        # Deleting an empty slot would raise, so each is set first.
         slot.__set__(obj, filled.get(slot.__name__))
         if slot.__name__ not in filled:
             slot.__delete__(obj)
@@ -139,13 +148,14 @@ def fill_structure(obj: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
 
 
 def reduce_structure(obj: Any) -> Reduction:
+    """Reduces an instance of a transparent class to its attributes, items and slots."""
     cls = type(obj)
     args = (cls, obj.maxlen) if issubclass(cls, deque) else (cls,)
-    return Reduction(make_shell, args, fill_structure, state_of(obj))
+    return Reduction(_make_empty, args, fill_structure, state_of(obj))
 
 
 def from_protocol(parts: tuple[Any, ...]) -> Reduction:
-    """Converts what `__reduce__` returns."""
+    """Converts what `__reduce__` returns into a reduction."""
     make, args = parts[:2]
     state, items, pairs, setter = (*parts[2:], None, None, None, None)[:4]
     if state is None and items is None and pairs is None:
@@ -155,6 +165,7 @@ def from_protocol(parts: tuple[Any, ...]) -> Reduction:
 
 
 def _fill_by_protocol(obj: Any, parts: tuple[Any, ...]) -> None:
+    """Fills an object as pickle does, but first drops the items that it already has."""
     state, items, pairs, setter = parts
     if (items is not None or pairs is not None) and hasattr(type(obj), "clear") and len(obj):
         obj.clear()
@@ -177,6 +188,7 @@ def _fill_by_protocol(obj: Any, parts: tuple[Any, ...]) -> None:
 
 
 def reduce_by_protocol(obj: Any) -> Reduction:
+    """Reduces an object as cloudpickle would."""
     reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
     parts = reducer(obj) if reducer else obj.__reduce_ex__(5)
     if isinstance(parts, str):
@@ -191,23 +203,25 @@ def reduce_by_protocol(obj: Any) -> Reduction:
 
 
 def reduce(obj: Any) -> Reduction:
+    """Reduces any container or instance, by the first way that fits it."""
     cls = type(obj)
     if cls in FILLS:
         return Reduction(cls, (), FILLS[cls], obj.copy(), CONTAINER)
-    if plan := handles.reduce(obj) or rebuilt.reduce(obj):
-        return plan
+    if reduction := handles.reduce(obj) or rebuilt.reduce(obj):
+        return reduction
     if cls in _WEAK:
         items = list(obj) if cls is weakref.WeakSet else list(obj.items())
         return Reduction(cls, (), _fill_weak, items)
     if is_transparent(cls) and not has_own_pickling(cls):
         return reduce_structure(obj)
-    plan = _reduce_builtin(obj) or reduce_by_protocol(obj)
+    reduction = _reduce_builtin(obj) or reduce_by_protocol(obj)
     if rebuilt.is_figure(cls):
-        return plan._replace(make=rebuilt.make_figure, args=(plan.make, *plan.args))
-    return plan
+        return reduction._replace(make=rebuilt.make_figure, args=(reduction.make, *reduction.args))
+    return reduction
 
 
 def _reduce_builtin(obj: Any) -> Reduction | None:
+    """Reduces the standard types that pickle refuses, or could not update in place."""
     cls = type(obj)
     if cls in _LOCKS:
         return Reduction(_make_lock, (_LOCKS[cls],), flags=FROZEN)
@@ -230,7 +244,7 @@ def _make_lock(kind: str) -> Any:
 
 
 def _make_weak_reference(target: Any) -> Any:
-    return weakref.ref(set() if target is None else target)
+    return weakref.ref(set() if target is None else target)  # A dead one needs a dying target.
 
 
 def _fill_weak(obj: Any, items: list[Any]) -> None:
@@ -247,11 +261,14 @@ def _fill_bytes(obj: Any, data: memoryview) -> None:
 
 
 def _fill_attributes(obj: Any, attributes: dict[str, Any]) -> None:
-    fill_dict(vars(obj), attributes)
+    _fill_dict(vars(obj), attributes)
 
 
 def _reduce_error(error: BaseException) -> Reduction | None:
-    """Pickle would call `__init__` with `args`, which most subclasses do not accept."""
+    """Reduces an error so that it is built without its `__init__`, unless it has its own way.
+
+    Pickle would call `__init__` with `args`, which most subclasses do not accept.
+    """
     cls = type(error)
     base: Any = next(parent for parent in cls.__mro__ if parent.__module__ == "builtins")
     if cls.__reduce__ is not base.__reduce__:

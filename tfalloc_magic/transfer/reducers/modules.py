@@ -1,6 +1,4 @@
-"""Modules and their members travel by name. Finding them must not load TensorFlow by accident."""
-
-from __future__ import annotations
+"""Transfers modules and their members by name, and the plain variables of the user's modules."""
 
 import contextlib
 import functools
@@ -9,111 +7,60 @@ import importlib
 import os
 import sys
 import sysconfig
-import threading
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from types import ModuleType
 from typing import Any
 
+from tfalloc_magic.transfer import plugins
+from tfalloc_magic.transfer.import_blocker import Blocked, blocking_frameworks, load
 from tfalloc_magic.transfer.records import FROZEN, IMPORT, MODULE, Label, NotTransferable, Reduction
+from tfalloc_magic.transfer.records import package_of as package_of  # SHIM: use records.package_of
 
-FRAMEWORKS = frozenset({"tensorflow", "keras", "tf_keras"})
 _DATA = {type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set}
 # Names that every version of Python has, for those that only some have.
 _PORTABLE = {"pathlib._local": "pathlib", "enum.EnumType": "EnumMeta"}
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 
 # Submodules that workers have imported. `import a.b` binds only `a`, so nothing else tells.
-imported_elsewhere: set[str] = set()
+_imported_elsewhere: set[str] = set()
+# Those of them that a cell named in an import statement.
 _stated_elsewhere: set[str] = set()
-_load_tensorflow: set[str] = set()
-
-
-class Blocked(BaseException):
-    """An import would load TensorFlow. Not an Exception, which libraries would swallow."""
-
-
-class _Guard(threading.local):
-    active = False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if self.active and name in FRAMEWORKS:
-            raise Blocked(name)
-
-
-_guard = _Guard()
-
-
-@contextlib.contextmanager
-def keeping_tensorflow_out() -> Iterator[None]:
-    """In this thread, an import of TensorFlow raises Blocked unless it is already loaded."""
-    # It is never taken out again: another thread's import would then skip a finder.
-    if _guard not in sys.meta_path:
-        sys.meta_path.insert(0, _guard)
-    before, _guard.active = _guard.active, "tensorflow" not in sys.modules
-    try:
-        yield
-    finally:
-        _guard.active = before
-
-
-def package_of(name: object) -> str:
-    return name.partition(".")[0] if isinstance(name, str) else ""
 
 
 def is_always_there(name: object) -> bool:
+    """Tells whether a module is one that every process can import, and cheaply."""
     package = package_of(name)
     return package in sys.stdlib_module_names or package in ("numpy", "tfalloc_magic")
 
 
 def is_users(module: ModuleType | None) -> bool:
-    """Whether it comes from a working folder and not from an installed package."""
+    """Tells whether a module comes from a working folder and not from an installed package."""
     if type(module) is not ModuleType:  # Asking a lazy module for anything would load it.
         return False
     file = vars(module).get("__file__")
     if not isinstance(file, str) or not file.endswith(".py"):
         return False
     installed = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD)
-    return not installed and package_of(module.__name__) not in (*FRAMEWORKS, "tfalloc_magic")
+    package = package_of(module.__name__)
+    return not (installed or package == "tfalloc_magic" or plugins.is_heavy_package(package))
 
 
-def load(name: str) -> ModuleType:
-    if name in sys.modules:
-        return importlib.import_module(name)
-    if name in _load_tensorflow and _guard.active:
-        raise Blocked(name)
-    before = set(sys.modules)
-    try:
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError:
-            importlib.invalidate_caches()  # The other process may have just written it.
-            return importlib.import_module(name)
-    except Blocked:
-        _load_tensorflow.add(name)
-        # A later import of the abandoned package would not attach these to it again.
-        for added in sorted(set(sys.modules) - before):
-            parent = added.rpartition(".")[0]
-            is_source = str(getattr(sys.modules[added], "__file__", "")).endswith(".py")
-            if parent and parent not in sys.modules and is_source:
-                del sys.modules[added]
-        raise
+def main_namespace() -> dict[str, Any]:
+    """Returns the variables of the notebook or script."""
+    return getattr(sys.modules.get("__main__"), "__dict__", {})
 
 
 def find(module: str, path: str) -> Any:
+    """Imports a module, and returns its member at a dotted path."""
     return functools.reduce(getattr, path.split("."), load(module))
 
 
-def globals_of(module: str) -> dict[str, Any]:
-    return vars(load(module))
-
-
 def name_of(obj: Any) -> tuple[str, str] | None:
-    """The module and the path under which another process finds this function or class."""
+    """Returns the module and the path under which another process finds a function or class."""
     name, path = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
     if not isinstance(name, str) or name == "__main__" or name not in sys.modules:
         return None
-    module = sys.modules[name]
-    if getattr(module, "__spec__", None) is None and not hasattr(module, "__file__"):
+    if not _can_be_imported(name):
         return None
     if isinstance(path, str) and "<locals>" not in path:
         name, path = _PORTABLE.get(name, name), _PORTABLE.get(f"{name}.{path}", path)
@@ -124,28 +71,29 @@ def name_of(obj: Any) -> tuple[str, str] | None:
 
 
 def member_name(module: str, obj: Any) -> tuple[str, str] | None:
+    """Searches a module for `obj`, and returns the module's name and the member's."""
     members = list(getattr(sys.modules.get(module), "__dict__", {}).items())
     return next(((module, key) for key, value in members if value is obj), None)
 
 
 def by_name(module: str, path: str) -> Reduction:
-    plan = Reduction(find, (module, path), flags=FROZEN | IMPORT, label=Label(f"{module}.{path}"))
-    if is_users(sys.modules.get(module)):  # It may read its module's variables.
-        return plan._replace(fill=_bring_along, state=sys.modules[module])
-    return plan
+    """Returns the reduction that imports a module's member."""
+    home, label = sys.modules.get(module), Label(f"{module}.{path}")
+    # A member of the user's module may read that module's variables.
+    fill, state = (_bring_along, home) if is_users(home) else (None, None)
+    return Reduction(find, (module, path), fill, state, FROZEN | IMPORT, label)
 
 
 def _bring_along(member: object, module: object) -> None:
-    """Being linked is enough for the module to be loaded."""
+    """Does nothing: being linked is enough for the module to be loaded with its variables."""
 
 
 def reduce_module(module: ModuleType) -> Reduction:
-    if module is getattr(sys.modules.get("tensorflow"), "__dict__", {}).get("keras"):
-        return by_name("tensorflow", "keras")  # A lazy loader, which picks Keras 2 or 3.
+    """Reduces a module to its name. One of the user's also takes its plain variables."""
     name = module.__name__
     if sys.modules.get(name) is not module:
         name = next((key for key, value in list(sys.modules.items()) if value is module), name)
-    if name not in sys.modules or (name != "__main__" and not _can_be_imported(name)):
+    if name not in sys.modules or (name != "__main__" and not _can_be_imported(package_of(name))):
         raise NotTransferable(f"the module {name} cannot be imported by its name")
     flags, label = IMPORT | MODULE, Label(name)
     if name == "__main__" or not is_users(module):
@@ -157,6 +105,7 @@ def reduce_module(module: ModuleType) -> Reduction:
 
 
 def _is_data(value: object) -> bool:
+    """Tells whether a value consists of nothing but built-in numbers, texts and containers."""
     level = [value]
     for _ in range(20):  # Anything deeper is taken for a cycle.
         if not _DATA.issuperset(map(type, level)):
@@ -167,11 +116,13 @@ def _is_data(value: object) -> bool:
 
 
 def _can_be_imported(name: str) -> bool:
-    package = sys.modules.get(package_of(name))
-    return getattr(package, "__spec__", None) is not None or hasattr(package, "__file__")
+    """Tells a module that was imported from one that was made while the program ran."""
+    module = sys.modules.get(name)
+    return getattr(module, "__spec__", None) is not None or hasattr(module, "__file__")
 
 
 def _import_with_submodules(name: str) -> ModuleType:
+    """Imports a module, and those under it that cells imported in workers."""
     module = load(name)
     import_quietly(sorted(sub for sub in _stated_elsewhere if sub.startswith(f"{name}.")))
     return module
@@ -189,6 +140,7 @@ _specs: dict[str, tuple[object, int]] = {}
 
 
 def _reloads(module: ModuleType) -> int:
+    """Returns how often a module is known to have been reloaded."""
     spec, count = _specs.get(module.__name__, (module.__spec__, 0))
     count += spec is not module.__spec__
     _specs[module.__name__] = module.__spec__, count
@@ -196,6 +148,7 @@ def _reloads(module: ModuleType) -> int:
 
 
 def _fill_module(module: ModuleType, state: tuple[int, int, dict[str, Any]]) -> None:
+    """Repeats the other process's reload of a user's module, and sets its variables."""
     stamp, reloads, data = state
     if module.__name__ in _specs and reloads > _reloads(module):
         importlib.reload(module)
@@ -212,30 +165,31 @@ def _fill_module(module: ModuleType, state: tuple[int, int, dict[str, Any]]) -> 
 
 
 def submodules_used(roots: Iterable[str], words: Collection[str]) -> list[str]:
-    """The loaded submodules of `roots` that code with these attribute names can reach."""
-    found, parents = [], [root for root in roots if package_of(root) not in ("keras", "tf_keras")]
+    """Returns the known submodules of `roots` that code with these attribute names can reach."""
+    complete = {package for plugin in plugins.PLUGINS for package in plugin.complete_packages}
+    found, parents = [], [root for root in roots if package_of(root) not in complete]
     while parents:
         parent = parents.pop()
         for word in words:
             name = f"{parent}.{word}"
-            if name in sys.modules or name in imported_elsewhere:
+            if name in sys.modules or name in _imported_elsewhere:
                 found.append(name)
                 parents.append(name)
     return found
 
 
 def import_quietly(names: Iterable[str]) -> None:
-    """One that fails is reported where it is used, as a missing attribute."""
+    """Imports modules. One that fails is reported where it is used, as a missing attribute."""
     for name in names:
         if name not in sys.modules:
             with contextlib.suppress(Exception, Blocked):
                 load(name)
 
 
-def adopt(imported: Collection[str], stated: Collection[str]) -> None:
-    """Notes a worker's new submodules, and imports those that the user named, if it is cheap."""
-    imported_elsewhere.update(imported)
-    named = sorted(name for name in stated if name in imported_elsewhere)
+def note_imports(imported: Collection[str], stated: Collection[str]) -> None:
+    """Notes a worker's new submodules, and imports those that cells named, if that is cheap."""
+    _imported_elsewhere.update(imported)
+    named = sorted(name for name in stated if name in _imported_elsewhere)
     _stated_elsewhere.update(named)
-    with keeping_tensorflow_out():
+    with blocking_frameworks():
         import_quietly(name for name in named if package_of(name) in sys.modules)

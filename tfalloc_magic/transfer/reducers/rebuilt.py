@@ -1,9 +1,6 @@
-"""Objects that pickle refuses, or would cut off from their source, but that can be made again."""
-
-from __future__ import annotations
+"""Makes again the objects that pickle refuses, or would cut off from their source."""
 
 import gc
-import operator
 import os
 import re
 import sys
@@ -23,9 +20,9 @@ _MATCHERS = ("match", "fullmatch", "search")
 
 
 def reduce(obj: Any) -> Reduction | None:
-    """None for any other object."""
+    """Reduces a dict's view, a memoryview or a match. Returns None for any other object."""
     cls = type(obj)
-    if cls in _VIEWS:
+    if cls in _VIEWS:  # Its `mapping` attribute is only a read-only proxy.
         return Reduction(_view, (gc.get_referents(obj)[0], _VIEWS[cls]), flags=FROZEN)
     if cls is memoryview:
         return _reduce_memory(obj)
@@ -35,11 +32,13 @@ def reduce(obj: Any) -> Reduction | None:
 
 
 def _view(mapping: Any, name: str) -> Any:
+    """Returns a view of a mapping, past any override in a subclass."""
     base = OrderedDict if isinstance(mapping, OrderedDict) else dict
     return getattr(base, name)(mapping)
 
 
 def _reduce_memory(view: memoryview) -> Reduction | None:
+    """Reduces a plain view of a whole bytearray."""
     with suppress(ValueError):  # It has been released.
         whole = type(view.obj) is bytearray and view.shape == (len(view.obj),)
         if whole and view.contiguous and view.format == "B" and not view.readonly:
@@ -48,7 +47,10 @@ def _reduce_memory(view: memoryview) -> Reduction | None:
 
 
 def _reduce_match(match: re.Match[Any]) -> Reduction | None:
-    """A match does not say which method found it, and `finditer` hides where it went on from."""
+    """Reduces a match to a call that finds the same again.
+
+    A match does not say which method found it, and `finditer` hides where it went on from.
+    """
     for start in (match.pos, match.start()):
         for name in _MATCHERS:
             arguments = match.re, name, match.string, start, match.endpos
@@ -58,16 +60,20 @@ def _reduce_match(match: re.Match[Any]) -> Reduction | None:
 
 
 def _match(pattern: re.Pattern[Any], name: str, *where: Any) -> Any:
-    return operator.methodcaller(name, *where)(pattern)
+    return getattr(pattern, name)(*where)
 
 
 def is_figure(cls: type) -> bool:
+    """Tells whether a class is matplotlib's figure, without importing matplotlib."""
     home = sys.modules.get("matplotlib.figure")
     return home is not None and issubclass(cls, home.Figure)
 
 
 def make_figure(make: Any, *arguments: Any) -> Any:
-    """IPython learns to draw figures when the backend loads, which only making one would cause."""
+    """Calls `make`, after loading the inline backend, by which IPython draws figures.
+
+    Only making a figure with pyplot would otherwise load it.
+    """
     if "inline" in os.environ.get("MPLBACKEND", ""):
         with suppress(ImportError):
             import_module("matplotlib_inline.backend_inline")

@@ -1,8 +1,8 @@
-"""The ambient state of Python, NumPy, matplotlib and pandas."""
-
-from __future__ import annotations
+"""Provides the process state of Python, NumPy, matplotlib and pandas."""
 
 import contextlib
+import functools
+import operator
 import os
 import random
 import site
@@ -11,7 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from tfalloc_magic.transfer.state.providers import StateProvider
+from tfalloc_magic.private_names import Member
+from tfalloc_magic.transfer.plugins import PLUGINS, StateProvider
 
 
 def _read_python() -> dict[str, Any]:
@@ -26,27 +27,20 @@ def _write_python(key: str, value: Any) -> None:
         (os.chdir if key == "working folder" else sys.setrecursionlimit)(value)
 
 
-# These say which GPU a process has and how it uses it, so each process keeps its own.
-_OWN_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "CUDA_DEVICE_ORDER",
-    "TF_FORCE_GPU_ALLOW_GROWTH",
-    "TF_GPU_ALLOCATOR",
-    "TF_XLA_FLAGS",
-    "XLA_FLAGS",
-    "TF2_BEHAVIOR",
-    "TPU_ML_PLATFORM",
-    "_TFALLOC",
-    "JPY_PARENT_PID",
-)
+# The prefixes of the variables that say which GPU a process has, and whose child it is. Each
+# process keeps its own.
+_OWN_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "_TFALLOC", "JPY_PARENT_PID")
+# pandas has no public list of its options, and reading a deprecated one warns.
+_PANDAS_OPTIONS = Member("pandas._config.config", "_registered_options")
+_PANDAS_VALUES = Member("pandas._config.config", "_global_config")
 
 
 class _Environment:
-    """Only variables changed since the process started: a Slurm node keeps its own TMPDIR."""
+    """The variables changed since the process started. So a Slurm node keeps its own TMPDIR."""
 
     def __init__(self) -> None:
         self._changed: set[str] = set()
-        try:
+        try:  # `os.environ` may have been changed before this module was imported.
             with open("/proc/self/environ", "rb") as file:
                 pairs = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
             self._at_start = {name: value for name, equals, value in pairs if equals}
@@ -54,16 +48,14 @@ class _Environment:
             self._at_start = dict(os.environ)
 
     def read(self) -> dict[str, Any]:
-        allocation = sys.modules.get("tfalloc_magic.shares.environment")
-        now = allocation.worker_environment() if allocation else dict(os.environ)
+        """Returns each variable that has ever changed, with None for one that is unset."""
+        now = next((p.environment() for p in PLUGINS if p.environment), None) or dict(os.environ)
+        own = (*_OWN_VARIABLES, *(name for plugin in PLUGINS for name in plugin.own_variables))
         self._changed.update(name for name, _ in now.items() ^ self._at_start.items())
-        return {
-            name: now.get(name)
-            for name in sorted(self._changed)
-            if not name.startswith(_OWN_VARIABLES)
-        }
+        return {name: now.get(name) for name in sorted(self._changed) if not name.startswith(own)}
 
     def write(self, name: str, value: str | None) -> None:
+        """Sets or unsets a variable."""
         self._changed.add(name)
         if value is None:
             os.environ.pop(name, None)
@@ -72,7 +64,7 @@ class _Environment:
 
 
 def _is_installed(entry: str) -> bool:
-    """Whether an entry of sys.path is this interpreter's own, and so wrong for another."""
+    """Tells whether an entry of sys.path is this interpreter's own, and so wrong for another."""
     version = f"python{sys.version_info[0]}"
     roots = [os.path.join(prefix, sys.platlibdir, version) for prefix in site.PREFIXES]
     roots += [os.path.join(prefix, "lib", version) for prefix in (sys.prefix, sys.base_prefix)]
@@ -80,7 +72,7 @@ def _is_installed(entry: str) -> bool:
 
 
 def _read_path() -> dict[str, Any]:
-    """Each added entry, and whether it comes before the installed ones; in the order to add."""
+    """Returns the added entries in the order to add them, and whether each goes in front."""
     front: list[str] = []
     back: list[str] = []
     side = front
@@ -94,6 +86,7 @@ def _read_path() -> dict[str, Any]:
 
 
 def _write_path(entry: str, in_front: bool | None) -> None:
+    """Moves an entry to the front or the back of sys.path, or removes it."""
     sys.path[:] = [other for other in sys.path if other != entry]
     if in_front is not None:
         sys.path.insert(0 if in_front else len(sys.path), entry)
@@ -122,7 +115,7 @@ def _write_numpy_random(_: str, state: Any) -> None:
 def _read_numpy() -> dict[str, Any]:
     numpy = sys.modules["numpy"]
     options = numpy.get_printoptions()
-    options.pop("override_repr", None)
+    options.pop("override_repr", None)  # NumPy 1 would refuse it.
     formatter = options.pop("formatter")
     return {"errors": numpy.geterr(), "printing": (options, _dump_option(formatter))}
 
@@ -139,7 +132,7 @@ def _write_numpy(key: str, value: Any) -> None:
 
 
 def _dump_option(value: Any) -> Any:
-    """An option may hold a function, such as ``float_format=lambda x: f"{x:.2f}"``."""
+    """Pickles by value an option that may hold a function, such as a `float_format`."""
     if value is None or isinstance(value, str | int | float):
         return value
     return bytes(cloudpickle.dumps(value))
@@ -150,11 +143,13 @@ def _load_option(value: Any) -> Any:
 
 
 def _read_matplotlib() -> dict[str, Any]:
+    """Returns the rcParams that differ from those that matplotlib started with."""
     matplotlib = sys.modules["matplotlib"]
     original = dict(dict.items(matplotlib.rcParamsOrig))
     return {
         key: (_dump_option(value),)
         for key, value in dict.items(matplotlib.rcParams)  # Indexing would choose a backend.
+        # How figures are shown is for each process's shell to say.
         if key not in ("backend", "backend_fallback", "interactive") and value != original.get(key)
     }
 
@@ -165,13 +160,10 @@ def _write_matplotlib(key: str, value: Any) -> None:
 
 
 def _read_pandas() -> dict[str, Any]:
-    # pandas has no public list of its options, and reading a deprecated one warns.
-    config = sys.modules["pandas._config.config"]
-    changed = {}
-    for key, option in config._registered_options.items():
-        value = config._global_config
-        for step in key.split("."):
-            value = value[step]
+    """Returns the options that differ from their defaults."""
+    changed, values = {}, _PANDAS_VALUES()
+    for key, option in _PANDAS_OPTIONS().items():
+        value = functools.reduce(operator.getitem, key.split("."), values)
         if value != option.defval:
             changed[key] = (_dump_option(value),)  # In a tuple, since None is a common choice.
     return changed

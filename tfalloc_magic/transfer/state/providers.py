@@ -1,76 +1,72 @@
-"""The kinds of ambient state that this process knows, and reading and writing one of them."""
-
-from __future__ import annotations
+"""Lists the providers of process state, and reads and writes one without ever failing."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
 from tfalloc_magic.imports import is_imported
 from tfalloc_magic.notices import notify
+from tfalloc_magic.private_names import MissingName
+from tfalloc_magic.transfer.plugins import PLUGINS
+from tfalloc_magic.transfer.plugins import StateProvider as StateProvider
+from tfalloc_magic.transfer.state import libraries, warnings_and_logging
 
 State = dict[str, bytes]
+"""Pickled plain values, by "provider/key"."""
 
 
-@dataclass(frozen=True)
-class StateProvider:
-    """One kind of state.
-
-    `read` gives plain values by key, and is called only once `module` is imported. `write` sets
-    one of them; None stands for a key that `read` left out, which is to say for the default.
-    """
-
-    name: str
-    module: str
-    read: Callable[[], dict[str, Any]]
-    write: Callable[[str, Any], None]
-    stream: bool = False  # Moves on with use, as random states and name counters do.
-
-
-KNOWN: list[StateProvider] = []
-"""Filled by `ambient`, in the order in which parts are restored."""
+def known() -> list[StateProvider]:
+    """Returns every provider, in the order in which they are restored."""
+    of_frameworks = (provider for plugin in PLUGINS for provider in plugin.providers())
+    return [*libraries.PROVIDERS, *warnings_and_logging.PROVIDERS, *of_frameworks]
 
 
 def loaded() -> list[StateProvider]:
-    return [part for part in KNOWN if is_imported(part.module)]
+    """Returns the providers whose library this process has imported."""
+    return [provider for provider in known() if is_imported(provider.module)]
 
 
 def differences(old: State, new: State) -> list[str]:
+    """Returns the keys that were added, changed or removed, in the order of the new state."""
     return [key for key in {**new, **old} if old.get(key) != new.get(key)]
 
 
-def read(part: StateProvider) -> State:
+def read(provider: StateProvider) -> State:
+    """Returns a provider's present state. What cannot be read is left out, with a notice."""
     try:
-        values = part.read()
+        values = provider.read()
     except Exception as error:  # A release that has moved its private state must not stop a cell.
-        notify(f"The state of {part.name} does not pass between workers: {error!r}.")
+        why = error if isinstance(error, MissingName) else repr(error)
+        notify(f"The state of {provider.name} does not pass between workers: {why}.")
         return {}
     state = {}
     for key, value in values.items():
         try:
-            state[f"{part.name}/{key}"] = pickle.dumps(value, protocol=4)
+            state[f"{provider.name}/{key}"] = pickle.dumps(value, protocol=4)
         except Exception:
-            notify(f"The {part.name} setting {key!r} cannot travel: set it in each isolated cell.")
+            notify(
+                f"The {provider.name} setting {key!r} cannot be transferred: set it in each "
+                "isolated cell."
+            )
     return state
 
 
-def write(part: StateProvider, key: str, pickled: bytes | None) -> None:
+def write(provider: StateProvider, key: str, pickled: bytes | None) -> None:
+    """Sets one key of a provider's state, or resets it if there is no value."""
     name = key.partition("/")[2]
     try:
-        part.write(name, None if pickled is None else pickle.loads(pickled))
+        provider.write(name, None if pickled is None else pickle.loads(pickled))
     except Exception as error:
-        notify(f"The {part.name} setting {name!r} could not be applied here: {error}")
+        notify(f"The {provider.name} setting {name!r} could not be applied here: {error}")
 
 
 @contextmanager
 def streams_untouched() -> Iterator[None]:
-    """Undoes what the block draws from the random streams and Keras's name counters."""
-    before = {part: read(part) for part in loaded() if part.stream}
+    """Undoes what the block draws from the random streams and from counters of names."""
+    before = {provider: read(provider) for provider in loaded() if provider.stream}
     try:
         yield
     finally:
-        for part, readings in before.items():
-            for key in differences(read(part), readings):
-                write(part, key, readings.get(key))
+        for provider, readings in before.items():
+            for key in differences(read(provider), readings):
+                write(provider, key, readings.get(key))

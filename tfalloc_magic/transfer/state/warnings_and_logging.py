@@ -1,6 +1,4 @@
-"""The ambient state of the `warnings` and `logging` modules."""
-
-from __future__ import annotations
+"""Provides the process state of the `warnings` and `logging` modules."""
 
 import logging
 import re
@@ -9,21 +7,23 @@ import warnings
 from types import ModuleType
 from typing import Any
 
-from tfalloc_magic.transfer.state.providers import StateProvider
+from tfalloc_magic.transfer.plugins import StateProvider
 
 _Filter = tuple[str, Any, str, str, Any, int]
 
 
 class _Filters:
-    """Categories go by name, so that a library's own warning class does not import it."""
+    """The warning filters. Categories go by name, so that one does not import its library."""
 
     def __init__(self) -> None:
         self._known_to_peer: set[_Filter] = set()
 
     def read(self) -> dict[str, Any]:
+        """Returns all of the filters as one value, since their order matters."""
         return {"filters": [_describe(entry) for entry in warnings.filters]}
 
     def write(self, _: str, filters: list[_Filter] | None) -> None:
+        """Installs the peer's filters in front of those that only this process has."""
         if filters is None:
             return
         # Filters that only this process's libraries added stay; one that the peer dropped goes.
@@ -35,6 +35,7 @@ class _Filters:
 
 
 def _describe(entry: tuple[Any, ...]) -> _Filter:
+    """Returns a filter as plain data."""
     action, message, category, module, line = entry
     message, module = (
         (text.pattern, text.flags) if isinstance(text, re.Pattern) else text
@@ -44,6 +45,7 @@ def _describe(entry: tuple[Any, ...]) -> _Filter:
 
 
 def _build(description: _Filter) -> tuple[Any, ...] | None:
+    """Returns the filter that was described, or None if its category is not loaded here."""
     action, message, home, name, module, line = description
     category = getattr(sys.modules.get(home), name, None)
     if not isinstance(category, type):
@@ -55,11 +57,11 @@ def _build(description: _Filter) -> tuple[Any, ...] | None:
 
 
 class _Probe(Warning):
-    pass
+    """A warning that is raised only to read the version of the filters."""
 
 
 def _registry_version() -> Any:
-    """A module's record of the warnings shown is void once the filters change. This tells when."""
+    """Returns the version of the filters. A change voids every record of warnings shown."""
     registry: dict[Any, Any] = {}
     filters: Any = warnings.filters
     filters.insert(0, ("ignore", None, _Probe, None, 0))  # `simplefilter` would count as a change.
@@ -71,7 +73,7 @@ def _registry_version() -> Any:
 
 
 def _read_shown() -> dict[str, Any]:
-    """A library's warning is shown once for each place, and not once more in every worker."""
+    """Returns the warnings that each library has shown, so that no worker repeats them."""
     version, shown = _registry_version(), {}
     for name, module in list(sys.modules.items()):
         registry = type(module) is ModuleType and module.__dict__.get("__warningregistry__")
@@ -82,6 +84,7 @@ def _read_shown() -> dict[str, Any]:
 
 
 def _write_shown(name: str, places: list[tuple[str, str, str, int]] | None) -> None:
+    """Sets a module's record of the warnings that it has shown."""
     if name in sys.modules:
         registry: dict[Any, Any] = {"version": _registry_version()}
         for text, home, category, line in places or ():
@@ -89,6 +92,7 @@ def _write_shown(name: str, places: list[tuple[str, str, str, int]] | None) -> N
         vars(sys.modules[name])["__warningregistry__"] = registry
 
 
+# The loggers of the machinery, which each process sets up for itself.
 _KERNELS_OWN = ("IPKernelApp", "traitlets", "tornado", "asyncio", "ipykernel", "tfalloc_magic")
 
 
@@ -102,6 +106,7 @@ def _loggers() -> list[logging.Logger]:
 
 
 def _read_logging() -> dict[str, Any]:
+    """Returns the levels of the loggers, and the handlers of the user's own."""
     state: dict[str, Any] = {"disable": logging.root.manager.disable}
     for logger in _loggers():
         if logger.level or logger.disabled or not logger.propagate:
@@ -116,7 +121,7 @@ def _read_logging() -> dict[str, Any]:
 
 
 def _describe_handler(handler: logging.Handler) -> tuple[Any, ...] | None:
-    """Covers what `logging.basicConfig` makes: a handler for a file, stdout or stderr."""
+    """Describes a handler for a file, stdout or stderr, as `logging.basicConfig` makes."""
     if type(handler) is logging.FileHandler:
         target = handler.baseFilename
     elif type(handler) is logging.StreamHandler and handler.stream in (sys.stdout, sys.stderr):
@@ -128,6 +133,7 @@ def _describe_handler(handler: logging.Handler) -> tuple[Any, ...] | None:
 
 
 def _write_logging(key: str, value: Any) -> None:
+    """Sets one of the values that `_read_logging` returns."""
     kind, _, name = key.partition(" ")
     logger = logging.getLogger(name)
     if kind == "disable":

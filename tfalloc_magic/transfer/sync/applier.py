@@ -1,16 +1,19 @@
-"""Applies a parcel at this end: decodes all of it first, and only then changes anything."""
+"""Applies a payload at the end that receives it.
 
-from __future__ import annotations
+The whole payload is read first, so one that is damaged changes nothing. After that, each object
+succeeds or fails by itself.
+"""
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from tfalloc_magic.transfer.codec import aliases
-from tfalloc_magic.transfer.codec import loader as loading
-from tfalloc_magic.transfer.codec.loader import Loader
-from tfalloc_magic.transfer.codec.stand_ins import Placeholder, canonical
+from tfalloc_magic.transfer.codec.loader import Loader, explain
+from tfalloc_magic.transfer.codec.placeholder import Placeholder
+from tfalloc_magic.transfer.codec.stand_ins import UnparkingLoader
+from tfalloc_magic.transfer.import_blocker import Blocked
 from tfalloc_magic.transfer.records import (
     FAILED,
     FROZEN,
@@ -20,113 +23,132 @@ from tfalloc_magic.transfer.records import (
     UNSET,
     Content,
     Record,
+    canonical,
 )
-from tfalloc_magic.transfer.reducers import instances, modules
+from tfalloc_magic.transfer.reducers import instances
+from tfalloc_magic.transfer.sync.messages import Keys, Row
 from tfalloc_magic.transfer.sync.shared_objects import Entry, SharedObjects
 from tfalloc_magic.transfer.wire import buffers
 from tfalloc_magic.transfer.wire.payload import Payload
 
 
 class ChangeApplier:
-    """Read `message`, ask for each `value`, then `commit`."""
+    """One received payload: read `message`, ask for each `value`, and then commit."""
 
-    def __init__(self, ledger: SharedObjects, parcel: Payload, keep_own: bool = False) -> None:
-        self.message, payload = buffers.unpack(parcel)
+    def __init__(self, shared: SharedObjects, payload: Payload, loader: Loader) -> None:
+        (self.message, rows), data = buffers.unpack(payload)
         self.notices: list[str] = []
-        self._ledger = ledger
-        self._loader = Loader(ledger.in_worker, give_up=ledger.in_worker, keep_own=keep_own)
-        self._waker = self._loader if ledger.in_worker else Loader(awake=True)
+        self._shared = shared
+        self._loader = loader
+        self._unparker = loader if shared.in_worker else UnparkingLoader()
         self._records: dict[Entry, Record] = {}
-        self._resting_there: set[Entry] = set()
+        self._parked_there: set[Entry] = set()
         self._updates: list[tuple[Entry, Record]] = []
         self._replaced: list[tuple[Entry, Any]] = []
-        self._read(self.message.pop("records"), payload)
+        self._read(list(map(Row._make, rows)), data)
 
-    def _read(self, rows: list[Any], payload: list[memoryview]) -> None:
-        ledger, remaining = self._ledger, iter(payload)
-        ledger.catch_up()
-        for key, fields, _, count, replaced, was_resting in rows:
-            content = Content._make(fields)
-            record = Record(content, [], list(itertools.islice(remaining, count)))
-            entry = ledger.by_key.get(key)
+    def _read(self, rows: list[Row], data: list[memoryview]) -> None:
+        """Makes a record of each row, and sorts out the new, replaced and updated objects."""
+        shared, remaining = self._shared, iter(data)
+        shared.follow_built()
+        for row in rows:
+            content = Content._make(row.content)
+            record = Record(content, [], list(itertools.islice(remaining, row.buffers)))
+            entry = shared.by_key.get(row.key)
             if entry is None:
-                entry = ledger.add(record, key)
+                entry = shared.add(record, row.key)
             elif type(entry.obj) is Record:  # All that hold it see the new state.
                 entry.obj.content = content
-                if count or not content.head_buffers:
+                if row.buffers or not content.head_buffers:
                     entry.obj.buffers = record.buffers
                 record = entry.obj
-            elif replaced or type(entry.obj) is Placeholder:
+            elif row.replaced or type(entry.obj) is Placeholder:
                 self._replaced.append((entry, entry.obj))
-                ledger.point(entry, record)
+                shared.repoint(entry, record)
             else:
                 self._updates.append((entry, record))
             entry.scattered = entry.scattered or bool(content.flags & SCATTERED)
             self._records[entry] = record
-            if was_resting:
-                self._resting_there.add(entry)
-        for (_, _, keys, *_), record in zip(rows, self._records.values(), strict=True):
-            record.links = [ledger.by_key[key].obj for key in keys]
+            if row.parked:
+                self._parked_there.add(entry)
+        for row, record in zip(rows, self._records.values(), strict=True):
+            record.links = [shared.by_key[key].obj for key in row.links]
 
     def value(self, key: int, name: str = "") -> Any:
-        """A failure to build it is told under `name`."""
+        """Builds an object. If it has a `name`, a failure to build it gives a notice."""
         loader, before = self._loader, len(self._loader.problems)
-        with loader.working():
-            value = loader.load(self._ledger.by_key[key].obj)
+        value = loader.load(self._shared.by_key[key].obj)
         if name and len(loader.problems) > before:
             whole = type(value) is Placeholder or type(canonical(value)) is Record
-            outcome = "did not arrive" if self._ledger.in_worker else "stays parked"
+            outcome = "did not arrive" if self._shared.in_worker else "stays parked"
             subject = name if whole else f"A part of {name}"
             self.notices.append(f"{subject} {outcome}: {loader.problems[before].rstrip('.')}.")
         return value
 
-    def values(self, keys: dict[str, int]) -> dict[str, Any]:
-        with self._loader.working():
-            return {name: self.value(key, name) for name, key in keys.items()}
+    def values(self, keys: Keys) -> dict[str, Any]:
+        """Builds objects by their names."""
+        return {name: self.value(key, name) for name, key in keys.items()}
 
-    def commit(self, lasting: bool) -> None:
-        """Updates the objects that were here already."""
-        woken = self._wake()
+    def commit(self) -> None:
+        """Updates the objects that were here already, in a transfer that no other will follow."""
+        self._apply_changes()
+        self._release()
+
+    def commit_and_remember(self) -> None:
+        """Updates the objects that were here already, and sets the baselines of all that came."""
+        self._apply_changes()
+        self._set_baselines()
+        self._release()
+
+    def _release(self) -> None:
+        self._loader.release()
+        self._unparker.release()
+
+    def _apply_changes(self) -> None:
+        """Brings existing objects up to date, and redirects references to replaced ones."""
+        unparked = self._unpark_parts()
         moved = self._replace()
-        steps = [self._prepare(entry, record) for entry, record in self._updates]
-        for step in steps:
-            step()
-        held = [link for record in woken for link in record.links]
-        loading.retire_stand_ins(held)
-        roots = [self._ledger.namespace, *held]
+        self._update()
+        held = [link for record in unparked for link in record.links]
+        aliases.replace_stand_ins(held)
+        roots = [self._shared.namespace, *held]
         if moved:
             for old in aliases.redirect(roots, lambda obj: moved.get(id(obj), obj)):
                 self.notices.append(
                     f"A {type(old).__name__} could not be updated in place, so an object that "
                     "holds it still has the old one. Build that object again."
                 )
-        self._ledger.catch_up()
-        if lasting:
-            self._agree()
-        self._loader.release()
-        self._waker.release()
+        self._shared.follow_built()
 
-    def _wake(self) -> list[Record]:
-        """A TensorFlow object that lives in the kernel stays alive, and so needs live parts."""
-        if self._ledger.in_worker:
+    def _unpark_parts(self) -> list[Record]:
+        """Builds the new parts of a framework's objects that are alive in the kernel.
+
+        Such an object cannot work with parked parts. Returns the records of the objects and of the
+        parts.
+        """
+        if self._shared.in_worker:
             return []
         changed = [record for _, record in self._updates]
         changed += [entry.obj for entry, old in self._replaced if type(old) is not Placeholder]
-        foreign = [record for record in changed if record.content.flags & NEEDS_FRAMEWORK]
-        parts = [link for record in foreign for link in record.links]
-        replaced = [entry.obj for entry, _ in self._replaced if entry.obj in foreign]
-        if foreign:
-            with self._waker.working():
-                loading.wake(self._waker, [*parts, *replaced])
-        for problem in self._waker.problems[:1]:
+        live = [record for record in changed if record.content.flags & NEEDS_FRAMEWORK]
+        parts = [link for record in live for link in record.links]
+        replaced = [entry.obj for entry, _ in self._replaced if entry.obj in live]
+        if live:
+            self._unparker.build_reachable([*parts, *replaced])
+        for problem in self._unparker.problems[:1]:
             self.notices.append(f"A new part of an object in the kernel stays parked: {problem}.")
-        return self._waker.built + foreign
+        return self._unparker.built + live
 
     def _replace(self) -> dict[int, Any]:
+        """Builds the replaced objects. Returns, by id, what is to take the place of each.
+
+        Where it can, it pours the new object's state into the old one, which so keeps its identity.
+        """
         moved = {}
         for entry, old in self._replaced:
             new, cls = self.value(entry.key), type(old)
             plain = instances.is_transparent(cls) and not entry.obj.content.flags & NEEDS_FRAMEWORK
+            # The new object is thrown away, so a `__del__` would spoil the state that they share.
             if type(new) is cls and plain and not hasattr(cls, "__del__"):
                 instances.fill_structure(old, instances.state_of(new))
                 entry.obj.value = old
@@ -135,47 +157,46 @@ class ChangeApplier:
                 moved[id(old)] = new
         return moved
 
-    def _prepare(self, entry: Entry, record: Record) -> Callable[[], None]:
-        loader = self._waker if record.content.flags & NEEDS_FRAMEWORK else self._loader
+    def _update(self) -> None:
+        """Updates objects in place. All new states are decoded before the first is applied."""
+        steps = []
+        for entry, record in self._updates:
+            loader = self._unparker if record.content.flags & NEEDS_FRAMEWORK else self._loader
+            with self._updating(entry, loader):
+                steps.append((entry, loader, loader.prepare_update(entry.obj, record)))
+        for entry, loader, apply in steps:
+            with self._updating(entry, loader):
+                apply()
 
-        @contextlib.contextmanager
-        def reporting() -> Any:
-            try:
-                with loader.working():
-                    yield
-            except (Exception, modules.Blocked) as error:
-                kind = type(entry.obj).__name__
-                self.notices.append(f"The changes to a {kind} are lost: {loading.explain(error)}.")
+    @contextlib.contextmanager
+    def _updating(self, entry: Entry, loader: Loader) -> Iterator[None]:
+        """Turns a failure to update one object into a notice."""
+        try:
+            with loader.working():
+                yield
+        except (Exception, Blocked) as error:
+            kind = type(entry.obj).__name__
+            self.notices.append(f"The changes to a {kind} are lost: {explain(error)}.")
 
-        apply: Callable[[], None] | None = None
-        with reporting():
-            apply = loader.prepare_update(entry.obj, record)
-
-        def step() -> None:
-            if apply is not None:
-                with reporting():
-                    apply()
-
-        return step
-
-    def _agree(self) -> None:
+    def _set_baselines(self) -> None:
+        """Sets the baseline of each object that came, from its record where that will do."""
         rebuilt = []
         for entry, record in self._records.items():
             flags = record.content.flags
-            relabelled = len(record.buffers) < record.content.head_buffers
+            lacks_buffer = len(record.buffers) < record.content.head_buffers
             if record is entry.obj and record.value is UNSET:
-                entry.agree(record)
+                entry.set_baseline(record)
             elif (
                 flags & FAILED
                 or type(entry.obj) is Placeholder
-                or (flags & TENSOR and self._ledger.in_worker)
+                or (flags & TENSOR and self._shared.in_worker)
             ):
                 entry.freeze()
-            elif relabelled or flags & TENSOR:
+            elif lacks_buffer or flags & TENSOR:
                 rebuilt.append(entry)
-            elif flags & (FROZEN | NEEDS_FRAMEWORK) or entry in self._resting_there:
+            elif flags & (FROZEN | NEEDS_FRAMEWORK) or entry in self._parked_there:
                 # Reading a model back would cost more than a change that is reported in vain.
-                entry.agree(record)
+                entry.set_baseline(record)
             else:
                 rebuilt.append(entry)
-        self._ledger.take_baselines(rebuilt)
+        self._shared.encode_baselines(rebuilt)

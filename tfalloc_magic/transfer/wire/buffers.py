@@ -1,11 +1,9 @@
-"""Writes a message and its buffers into a parcel, and reads them out again.
+"""Writes a message and its buffers into a payload, and reads them out again.
 
 Each of the largest buffers gets a file of its own: one write, then a private mapping that is
 freed with its array. The rest share one file and are copied out of it, so that no survivor
 keeps its neighbours alive.
 """
-
-from __future__ import annotations
 
 import heapq
 import os
@@ -19,12 +17,13 @@ from tfalloc_magic.transfer.wire import mappings
 from tfalloc_magic.transfer.wire.mappings import Mapping
 from tfalloc_magic.transfer.wire.payload import Payload, new_fd
 
-LARGE = 1 << 20
-MAX_OWN_FILES = 12
-MAX_HEADER = 32 << 10
+LARGE = 1 << 20  # The least size of a buffer that may get a file of its own.
+_MAX_OWN_FILES = 12
+_MAX_HEADER = 32 << 10  # What is left over needs no file up to this size.
 
 
 def _write(buffers: Sequence[memoryview]) -> int:
+    """Returns the descriptor of a new file that holds the buffers, one after another."""
     fd = new_fd()
     try:
         with open(fd, "wb", closefd=False) as file:
@@ -36,6 +35,7 @@ def _write(buffers: Sequence[memoryview]) -> int:
 
 
 def _read(fd: int, offset: int, size: int) -> memoryview:
+    """Returns a writable copy of a part of a file. One read gives at most 2 GiB."""
     buffer, done = memoryview(bytearray(size)), 0
     while done < size:
         count = os.preadv(fd, [buffer[done:]], offset + done)
@@ -55,13 +55,13 @@ class SharedBuffers:
         self._lock = threading.Lock()
 
     def file_of(self, buffer: memoryview) -> int:
-        """A new descriptor of a file with the buffer's present content."""
+        """Returns a new descriptor of a file with the buffer's present content."""
         key = mappings.address(buffer), buffer.nbytes
         with self._lock:
             if key in self._files and not mappings.matches(self._files[key][1], buffer):
                 os.close(self._files.pop(key)[0])
             if key in self._files:
-                self._files[key] = self._files.pop(key)
+                self._files[key] = self._files.pop(key)  # It is now the last to be dropped.
             else:
                 if len(self._files) >= self.LIMIT:
                     os.close(self._files.pop(next(iter(self._files)))[0])
@@ -70,6 +70,7 @@ class SharedBuffers:
             return os.dup(self._files[key][0])
 
     def close(self) -> None:
+        """Closes the files. Descriptors that were handed out stay valid."""
         with self._lock:
             while self._files:
                 os.close(self._files.popitem()[1][0])
@@ -78,42 +79,42 @@ class SharedBuffers:
 def pack(
     message: Any, buffers: Sequence[memoryview], shared: SharedBuffers | None = None
 ) -> tuple[Payload, dict[int, int]]:
-    """Also returns, by their index, the descriptors of the buffers that have their own file."""
+    """Returns the payload, and by index the descriptors of the buffers with their own files."""
     sizes = [buffer.nbytes for buffer in buffers]
     large = (index for index, size in enumerate(sizes) if size >= LARGE)
-    own = heapq.nlargest(MAX_OWN_FILES, large, key=sizes.__getitem__)
+    own = heapq.nlargest(_MAX_OWN_FILES, large, key=sizes.__getitem__)
     text = pickle.dumps((message, sizes, own), 5)
     rest = [memoryview(text), *(buffer for i, buffer in enumerate(buffers) if i not in own)]
-    parcel = Payload(len(text).to_bytes(8, "little"))
+    payload = Payload(len(text).to_bytes(8, "little"))
     try:
         for index in own:
             buffer = buffers[index]
-            parcel.fds.append(shared.file_of(buffer) if shared else _write([buffer]))
-        if sum(buffer.nbytes for buffer in rest) <= MAX_HEADER:
-            parcel.header += b"".join(rest)
+            payload.fds.append(shared.file_of(buffer) if shared else _write([buffer]))
+        if sum(buffer.nbytes for buffer in rest) <= _MAX_HEADER:
+            payload.header += b"".join(rest)
         else:
-            parcel.fds.append(_write(rest))
+            payload.fds.append(_write(rest))
     except BaseException as error:
-        parcel.close()
+        payload.close()
         if isinstance(error, OSError):
             raise TravelError(
                 f"The values could not be written for the other process ({error}). Free some "
                 "memory or open files, or send less with in= and out=."
             ) from error
         raise
-    return parcel, dict(zip(own, parcel.fds, strict=False))
+    return payload, dict(zip(own, payload.fds, strict=False))
 
 
-def unpack(parcel: Payload) -> tuple[Any, list[memoryview]]:
-    """The message and its buffers, which are writable. Closes the parcel."""
-    inline, offset = memoryview(parcel.header)[8:], 0
+def unpack(payload: Payload) -> tuple[Any, list[memoryview]]:
+    """Returns the message and its buffers, which are writable, and closes the payload."""
+    inline, offset = memoryview(payload.header)[8:], 0
 
     def take(size: int) -> memoryview:
         nonlocal offset
         offset += size
         if inline:
             return memoryview(bytearray(inline[offset - size : offset]))
-        return _read(parcel.fds[-1], offset - size, size)
+        return _read(payload.fds[-1], offset - size, size)
 
     def own_file(fd: int, size: int) -> memoryview:
         if os.fstat(fd).st_size != size:  # Reading a mapping past the end would be a SIGBUS.
@@ -121,8 +122,8 @@ def unpack(parcel: Payload) -> tuple[Any, list[memoryview]]:
         return memoryview(mappings.map_writable(fd, size))
 
     try:
-        message, sizes, own = pickle.loads(take(int.from_bytes(parcel.header[:8], "little")))
-        fds = {index: parcel.fds[place] for place, index in enumerate(own)}
+        message, sizes, own = pickle.loads(take(int.from_bytes(payload.header[:8], "little")))
+        fds = {index: payload.fds[place] for place, index in enumerate(own)}
         return message, [
             own_file(fds[index], size) if index in fds else take(size)
             for index, size in enumerate(sizes)
@@ -133,4 +134,4 @@ def unpack(parcel: Payload) -> tuple[Any, list[memoryview]]:
             "are as they were. Free some memory or open files, and run it again."
         ) from error
     finally:
-        parcel.close()
+        payload.close()

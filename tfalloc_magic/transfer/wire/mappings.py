@@ -1,6 +1,4 @@
-"""Private mappings of a parcel's files, and telling whether a buffer has changed."""
-
-from __future__ import annotations
+"""Maps a payload's files privately, and tells whether a buffer has changed."""
 
 import ctypes
 import functools
@@ -21,19 +19,22 @@ _libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 def address(buffer: memoryview | mmap.mmap) -> int:
+    """Returns where a buffer starts in memory."""
     return int(np.frombuffer(buffer, np.uint8).__array_interface__["data"][0])
 
 
 class Mapping(mmap.mmap):
     """A whole file, copied on write. `original` is a second mapping that nothing writes to."""
 
-    original: Mapping
+    original: "Mapping"
 
 
+# By address: the mappings that arrays live on.
 _writable: weakref.WeakValueDictionary[int, Mapping] = weakref.WeakValueDictionary()
 
 
 def map_file(fd: int, size: int, protection: int = mmap.PROT_READ) -> Mapping:
+    """Maps a whole file privately, without keeping a descriptor of it."""
     # Given a file, mmap.mmap keeps a descriptor open for each mapping. So it gets anonymous
     # memory to own and unmap, and the file is laid over that.
     region = Mapping(-1, size, flags=mmap.MAP_PRIVATE, prot=protection)
@@ -45,6 +46,7 @@ def map_file(fd: int, size: int, protection: int = mmap.PROT_READ) -> Mapping:
 
 
 def map_writable(fd: int, size: int) -> Mapping:
+    """Maps a file for an array to live on, together with its unchanging original."""
     region = map_file(fd, size, mmap.PROT_READ | mmap.PROT_WRITE)
     region.original = map_file(fd, size)
     _writable[address(region)] = region
@@ -52,7 +54,7 @@ def map_writable(fd: int, size: int) -> Mapping:
 
 
 def _has_own_pages(region: Mapping) -> bool:
-    """Whether a page has been copied on write: it is swapped out, or present and not a file's."""
+    """Tells if a page has been copied on write: it is swapped out, or present and not a file's."""
     first, count = address(region) // mmap.PAGESIZE, -(-len(region) // mmap.PAGESIZE)
     with open("/proc/self/pagemap", "rb") as pagemap:
         pagemap.seek(first * 8)
@@ -65,7 +67,7 @@ def _has_own_pages(region: Mapping) -> bool:
 
 @functools.cache
 def _pagemap_tells() -> bool:
-    """Sandboxes lack the file, or fill it with zeros."""
+    """Tells whether the pagemap shows writes. Sandboxes lack it, or fill it with zeros."""
     fd = new_fd()
     try:
         os.write(fd, b"0")
@@ -79,6 +81,7 @@ def _pagemap_tells() -> bool:
 
 
 def _untouched_original(buffer: memoryview) -> Mapping | None:
+    """Returns the original of a mapped buffer, if the pagemap shows no write to it."""
     if not _writable or buffer.nbytes < mmap.PAGESIZE:
         return None
     region = _writable.get(address(buffer))
@@ -94,7 +97,7 @@ Fingerprint = bytes | Mapping
 
 
 def fingerprint(buffer: memoryview) -> Fingerprint:
-    """Something that `matches` the buffer for as long as its content stays the same."""
+    """Returns something that `matches` the buffer for as long as its content stays the same."""
     region = _writable.get(address(buffer)) if buffer.nbytes >= mmap.PAGESIZE else None
     if region is not None and matches(region.original, buffer):
         return region.original
@@ -102,6 +105,7 @@ def fingerprint(buffer: memoryview) -> Fingerprint:
 
 
 def matches(known: Fingerprint, buffer: memoryview) -> bool:
+    """Tells whether a buffer still has the content that a fingerprint was taken of."""
     if isinstance(known, bytes):
         return known == _digest(buffer)
     if len(known) != buffer.nbytes:

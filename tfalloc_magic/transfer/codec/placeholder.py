@@ -1,0 +1,75 @@
+"""What a variable holds when its value could not be transferred."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tfalloc_magic.errors import TravelError
+
+_BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_OPERATIONS = (
+    *(side + name for name in _BINARY.split() for side in ("", "r")),
+    "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "int", "float", "round", "call", "len",
+    "iter", "next", "contains", "getitem", "setitem", "delitem", "enter", "exit", "array",
+    "instancecheck", "subclasscheck",
+)  # fmt: skip
+
+
+class StandInError(TravelError, TypeError):
+    """The use of an absent value. Code that merely tries `len(value)` expects a TypeError."""
+
+
+class StandInAttributeError(TravelError, AttributeError):
+    """The use of an absent value's attribute. As an AttributeError, it leaves `hasattr` usable."""
+
+
+def with_operators(find: Callable[[Any, str], Any]) -> Callable[[type], Any]:
+    """Gives a class every operator, each of which calls what `find(self, "__name__")` returns.
+
+    Python does not look operators up through `__getattr__`.
+    """
+
+    def method(name: str) -> Callable[..., Any]:
+        return lambda self, /, *args, **kwargs: find(self, name)(*args, **kwargs)
+
+    def decorate(cls: type) -> type:
+        for name in _OPERATIONS:
+            setattr(cls, f"__{name}__", method(f"__{name}__"))
+        return cls
+
+    return decorate
+
+
+def _refuse(placeholder: Any, *arguments: object) -> NoReturn:
+    raise StandInError(placeholder._explanation())
+
+
+@with_operators(_refuse)
+class Placeholder:
+    """A value that stayed in another process. Using it raises an error that says why."""
+
+    __slots__ = ("__weakref__", "_parts")
+    _parts: tuple[str, str, dict[str, Any]]
+    """The name of the value's type, the reason, and the attributes that can still be read."""
+
+    def __init__(self, kind: str, why: str, attributes: dict[str, Any] | None = None) -> None:
+        object.__setattr__(self, "_parts", (kind, why, attributes or {}))
+
+    def _explanation(self) -> str:
+        kind, why, _ = self._parts
+        return (
+            f"This {kind} stayed in another process: {why.rstrip('.')}. Make it in the cell that "
+            "uses it, or run both cells in one worker with `%%tf_isolated keep`."
+        )
+
+    def __repr__(self) -> str:
+        return f"<placeholder for a {self._parts[0]} that was not transferred: {self._parts[1]}>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "_parts" and name in self._parts[2]:
+            return self._parts[2][name]
+        raise StandInAttributeError(self._explanation())
+
+    def __bool__(self) -> bool:
+        return True
+
+    __setattr__ = __reduce_ex__ = _refuse

@@ -1,0 +1,99 @@
+"""Every message between the two ends of a transfer.
+
+A message names objects by their keys in `SharedObjects`. The records of the objects that the other
+end lacks go with it, as rows.
+"""
+
+from typing import Any, NamedTuple
+
+from tfalloc_magic.transfer.state.providers import State
+
+Keys = dict[str, int]
+"""The keys of objects, by their names."""
+
+
+class Row(NamedTuple):
+    """One record. It is sent as a plain tuple, as is its content, which pickles faster."""
+
+    key: int
+    content: tuple[Any, ...]
+    links: list[int]
+    buffers: int
+    """How many of the payload's next buffers are this record's."""
+    replaced: bool
+    """Whether the receiver's object cannot be updated, and must be built anew."""
+    parked: bool
+    """Whether the sender holds it only as a record."""
+
+
+class Inputs(NamedTuple):
+    """What a worker needs in order to run code, be it a cell or a call."""
+
+    variables: Keys
+    registered: Keys
+    """The objects that frameworks know by name. See `Plugin.registered_objects`."""
+    submodules: list[str]
+    state: State
+
+
+class CellInputs(NamedTuple):
+    """The kernel's message before a cell."""
+
+    inputs: Inputs
+    unread: set[str]
+    """The variables that the cell does not name, and whose failure so needs no notice."""
+    stubs: dict[str, str]
+    """The kind of each parked variable that goes by name only."""
+    forced: set[str]
+    """The names for which the kernel's value wins over one that the worker has not returned."""
+    deleted: set[str]
+
+
+class CellOutputs(NamedTuple):
+    """A worker's message with what its cells have bound, changed and deleted."""
+
+    variables: Keys
+    registered: Keys
+    deleted: list[str]
+    result: int | None
+    modules: list[str]
+    """The submodules that it has imported since its last message."""
+    state: State
+    notices: list[str]
+    stranded: list[str]
+    """The variables that cannot be transferred, and that last only as long as the worker."""
+    forgotten: list[int]
+    """The keys of the objects that no variable holds any more."""
+    final: bool = False
+
+
+class Call(NamedTuple):
+    """A caller's message."""
+
+    inputs: Inputs
+    arguments: Keys
+    """The function, the positional arguments and the keyword ones, by their names in notices."""
+    keywords: list[str]
+
+
+class Result(NamedTuple):
+    """A worker's answer to a call. For an error, the value is a list of `Raised`."""
+
+    key: int
+    notices: list[str]
+
+
+class Raised(NamedTuple):
+    """One error of a chain, with what is needed to imitate it if it cannot be built."""
+
+    error: object
+    ancestry: tuple[tuple[str, str], ...]
+    """The module and name of its class, and of each ancestor."""
+    text: str
+    traceback: dict[str, Any] | None
+    sources: list[object]
+    """The texts of the cells in the traceback, which enter `linecache` as they arrive."""
+    cause: int | None
+    """Like `context`, a position in the chain."""
+    context: int | None
+    suppress_context: bool
