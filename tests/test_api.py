@@ -39,7 +39,7 @@ def test_it_raises_what_tf_alloc_raises(new_machine):
         assert run(source, machine.env).told == [True] * 7
 
 
-def test_the_cards_and_the_largest_share(new_machine):
+def test_the_gpus_and_the_largest_share(new_machine):
     source = """
         from tfalloc_magic import current, get_gpu_objects
         gpus = get_gpu_objects()
@@ -49,7 +49,7 @@ def test_the_cards_and_the_largest_share(new_machine):
         tell(gpus.state(True, False, False, True, False, False))
         current(gpu_id=True, percentage_of_used=True)
         card.allocate(0.75)
-        tell(process.describe())
+        tell(this_process.describe())
     """
     machine = new_machine("16384:A,24576:B", CUDA_VISIBLE_DEVICES="1,0")
     with holder(machine, 3596, device=1):

@@ -15,13 +15,13 @@ from tests.support.scripts import command, run, script, start
 
 RUN = ["-m", "tfalloc_magic", "run"]
 MODES = pytest.mark.parametrize("mode", ["threads=1", "tail=5"], ids=["exec", "watched"])
-CAP = "from tfalloc_magic.shares.guard import guard; print(guard.plan.share >> 20)"
+CAP = "from tfalloc_magic.shares.process import this_process as p; print(p.plan.share >> 20)"
 
 
 def reservations(machine):
     source = """
-        from tfalloc_magic.gpus import registry as board
-        tell([(r.pid, r.size >> 20) for r in board.read()[1]])
+        from tfalloc_magic.gpus import registry
+        tell([(r.pid, r.size >> 20) for r in registry.read()[1]])
     """
     return run(source, machine.env).told[0]
 
@@ -85,7 +85,7 @@ def test_another_environment_needs_nothing_installed(new_machine, tmp_path):
     assert not list(site.iterdir())
 
 
-def test_another_command_gets_the_card_and_limits_but_no_cap(new_machine):
+def test_another_command_gets_the_gpu_and_limits_but_no_cap(new_machine):
     env = new_machine().env
     show = 'echo "$CUDA_VISIBLE_DEVICES $OMP_NUM_THREADS $(ulimit -u)"; yes | head -0'
     words = ["gpu=auto", "threads=3", "nproc=3999", "loglevel=off", "--", "bash", "-c", show]

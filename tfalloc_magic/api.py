@@ -1,18 +1,16 @@
 """The calls of tf-alloc, so that its users change only the import."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
 
 from tfalloc_magic.errors import NoSuchCardError
-from tfalloc_magic.notices import say
-from tfalloc_magic.settings import from_keywords
-from tfalloc_magic.shares import process, reservations
-from tfalloc_magic.shares.gpu_choice import given_cards, why_no_card
-from tfalloc_magic.shares.guard import guard
+from tfalloc_magic.frameworks.tensorflow import cap
+from tfalloc_magic.settings import Scope, from_keywords
+from tfalloc_magic.shares.gpu_choice import given_cards, why_no_gpu
+from tfalloc_magic.shares.machine import read_machine
+from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.units import MIB
 
 
@@ -28,12 +26,9 @@ def allocate(gpu: object = None, percentage: object = None, **settings: object) 
     if isinstance(gpu, Integral) and int(gpu) < 0:
         raise NoSuchCardError(f'There is no GPU {gpu}. For the CPU, write gpu="none".')
     asked = from_keywords({"gpu": gpu, "percentage": percentage, **settings})
-    asked.only(process.OWN, "allocate()")
-    text = process.configure(asked, on_wait=say, strict=True)
-    confirmation = guard.plan.describe(note=False) if guard.plan else None
-    for line in text.splitlines():
-        if line != confirmation and not line.startswith(process.IN_FORCE):
-            say(line)
+    asked.only(Scope.PROCESS.keys, "allocate()")
+    cap.register()
+    this_process.allocate(asked)
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,7 @@ class Gpu:
     freed_memory: float
     _uuid: str = field(repr=False)
     _room: float = field(repr=False)
-    """What is neither used nor promised."""
+    """What is neither used nor reserved."""
 
     def state(
         self,
@@ -60,28 +55,27 @@ class Gpu:
         *,
         percentage_of_used: bool | None = None,
     ) -> str:
-        """The chosen fields in one line, laid out as tf-alloc does for those who parse it."""
+        """Returns the chosen fields in one line, in tf-alloc's layout for those who parse it."""
         use = percentage_of_use if percentage_of_used is None else percentage_of_used
+        total = self.total_memory
         fields = [
             (gpu_id, "GPU ID", self.device_id),
-            (total_memory, "Total Memory", self.total_memory),
+            (total_memory, "Total Memory", total),
             (used, "Used", self.used_memory),
             (free, "Free", self.freed_memory),
-            (use, "Percentage of Use", round(self.used_memory / self.total_memory, 2)),
-            (
-                percentage_of_free,
-                "Percentage of Free",
-                round(self.freed_memory / self.total_memory, 2),
-            ),
+            (use, "Percentage of Use", round(self.used_memory / total, 2)),
+            (percentage_of_free, "Percentage of Free", round(self.freed_memory / total, 2)),
         ]
         return " || ".join(
             f"{name}: {'n/a' if math.isnan(value) else value}" for on, name, value in fields if on
         )
 
     def allocate(self, percentage: object = None, **settings: object) -> None:
+        """Calls `allocate` for this GPU."""
         allocate(self._uuid or self.device_id, percentage, **settings)
 
     def _largest_share(self) -> str:
+        """Returns the line that `current` prints for this GPU."""
         where = f"GPU {self.device_id} ({self.gpu_name})"
         if math.isnan(self._room):
             return f"{where}: n/a, since the driver gives no figures for its memory."
@@ -98,6 +92,7 @@ class Gpus:
 
     @property
     def num_gpu(self) -> int:
+        """How many GPUs there are."""
         return len(self.gpus)
 
     def __len__(self) -> int:
@@ -118,7 +113,7 @@ class Gpus:
         return self.state()
 
     def state(self, *fields: bool, **named: bool) -> str:
-        """A line for each GPU. It takes what a GPU's ``state`` takes."""
+        """Returns a line for each GPU. It takes what a GPU's ``state`` takes."""
         if not self.gpus:
             return f"No GPU. {self._why_none}"
         lines = [f"\t{gpu.state(*fields, **named)}" for gpu in self.gpus]
@@ -126,18 +121,18 @@ class Gpus:
 
 
 def get_gpu_objects() -> Gpus:
-    """The GPUs that this process was given. The slices of a MIG GPU share its number."""
-    machine = reservations.survey()
-    gpus = []
+    """Returns the GPUs that this process was given. The slices of a MIG GPU share its number."""
+    machine = read_machine()
+    gpus, rooms = [], machine.rooms()
     for number, cards in given_cards(machine.snapshot, machine.mask).items():
         for card in cards:
-            room = machine.room(card)
+            room = rooms.get(card.uuid)
             total, used, free, spare = (
                 math.nan if size is None else float(max(0, size) // MIB)
                 for size in (card.total, card.used, card.free, room.size if room else None)
             )
             gpus.append(Gpu(number, card.name, total, used, free, card.uuid, spare))
-    return Gpus(gpus, why_no_card(machine.snapshot, machine.mask))
+    return Gpus(gpus, why_no_gpu(machine.snapshot, machine.mask))
 
 
 def current(

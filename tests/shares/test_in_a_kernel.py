@@ -9,7 +9,7 @@ def test_a_kernel_and_its_workers_each_keep_to_their_share(new_kernel, new_machi
     machine = new_machine(",".join(["8192"] * 8), CUDA_VISIBLE_DEVICES="4,6")
     kernel = new_kernel(env=machine.env)
     assert kernel.ok("%tfalloc gpu=1 frac=0.75 growth=off").stdout.startswith("GPU 6 ")
-    kernel.ok(PRELUDE.replace("from tfalloc_magic.shares import process", ""))
+    kernel.ok(PRELUDE.replace("from tfalloc_magic.shares.process import this_process", ""))
     cell = f"""
         import tensorflow as tf
         tf.test.gpu_device_name()

@@ -35,7 +35,7 @@ def room(the_card, *reservations, **asker):
     return found.share // MIB
 
 
-def test_one_line_says_which_card_how_much_and_tensorflows_name():
+def test_one_line_says_which_gpu_how_much_and_tensorflows_name():
     found = plan("gpu=1 frac=0.5", card(0, 6144), card(1, 24576))
     assert found.describe() == "GPU 1 (X): 12 GiB of 24 GiB (50%), as /GPU:0 in TensorFlow."
     assert found.mask == "GPU-a1"
@@ -43,7 +43,7 @@ def test_one_line_says_which_card_how_much_and_tensorflows_name():
     assert "12 GiB" in found.out_of_memory_advice()
 
 
-def test_numbers_count_among_the_cards_that_were_given():
+def test_numbers_count_among_the_gpus_that_were_given():
     cards = [card(index, other=1000 if index in (4, 6) else 0) for index in range(8)]
     masks = [plan(f"gpu={gpu}", *cards, mask="4,6").mask for gpu in (1, 0, "auto", "auto:2", "all")]
     assert masks == ["GPU-a6", "GPU-a4", "GPU-a4", "GPU-a4,GPU-a6", None]
@@ -72,21 +72,21 @@ def test_mig_slices():
         plan("gpu=0,1:0", *cards)
 
 
-def test_with_no_card_only_a_named_one_is_an_error():
+def test_with_no_gpu_only_a_named_one_is_an_error():
     for line in ("", "frac=0.5", "gpu=auto:2 mem=8GB"):
         assert plan(line).describe() == "Running on the CPU. This machine has no GPU."
     with pytest.raises(NoSuchCardError, match="gpu=none"):
         plan("gpu=0")
 
 
-def test_a_lost_card_is_passed_over():
+def test_a_lost_gpu_is_passed_over():
     cards = Card(0, "", "?", error="lost"), card(1)
     assert plan("", *cards).mask == plan("gpu=auto", *cards).mask == "GPU-a1"
     with pytest.raises(NoSuchCardError, match="lost"):
         plan("gpu=0", *cards)
 
 
-def test_a_card_of_unknown_size_takes_mem_but_not_frac():
+def test_a_gpu_of_unknown_size_takes_mem_but_not_frac():
     assert plan("mem=8GB", Card(0, "GPU-a", "GB10")).share == 8192 * MIB
     with pytest.raises(ShareError, match="mem="):
         plan("frac=0.5", Card(0, "GPU-a", "GB10"))
@@ -103,17 +103,17 @@ def test_a_refusal_gives_a_share_that_does_fit():
         plan("mem=6385MiB", card(0, held={7: 6000}), **busy)
 
 
-def test_two_halves_fit_beside_the_drivers_crumbs():
+def test_two_halves_fit_beside_the_drivers_overhead():
     second = plan("frac=0.5", card(0, held={9: 4}, other=3), reservations=[promise(7, 8192)])
     assert second.share == (8192 - 7) * MIB
 
 
 def test_auto_counts_use_and_promises_but_not_both_for_one_process():
     cards = card(0, held={7: 5000}), card(1, held={8: 1000}), card(2, 4096)
-    promised = [promise(7, 6000), promise(8, 7000, 1)]
-    assert plan("gpu=auto mem=8GB", *cards, reservations=promised).mask == "GPU-a0"
+    reserved = [promise(7, 6000), promise(8, 7000, 1)]
+    assert plan("gpu=auto mem=8GB", *cards, reservations=reserved).mask == "GPU-a0"
     with pytest.raises(ShareError, match=r"each of 2 GPUs.*mem=9384MiB"):
-        plan("gpu=auto:2 mem=10000MiB", *cards, reservations=promised)
+        plan("gpu=auto:2 mem=10000MiB", *cards, reservations=reserved)
 
 
 def test_a_kernel_and_its_worker_are_not_counted_twice():
@@ -127,11 +127,11 @@ def test_a_kernel_and_its_worker_are_not_counted_twice():
 
 
 def test_in_a_container_memory_that_came_after_a_promise_is_put_down_to_it():
-    promised = promise(7, 8000, mark=2000)
+    reserved = promise(7, 8000, mark=2000)
     hosts = card(0, held={900: 2000, 901: 5000})
-    assert room(hosts, promised, strangers=frozenset({900, 901})) == 16384 - 10000
-    assert room(card(0, other=7000), promised) == 16384 - 10000
-    assert room(hosts, promised) == 16384 - 15000
+    assert room(hosts, reserved, unknown_pids=frozenset({900, 901})) == 16384 - 10000
+    assert room(card(0, other=7000), reserved) == 16384 - 10000
+    assert room(hosts, reserved) == 16384 - 15000
 
 
 def test_only_earlier_waiters_go_first():
@@ -139,7 +139,7 @@ def test_only_earlier_waiters_go_first():
     assert (room(card(0), waiter, ticket=4), room(card(0), waiter, ticket=6)) == (16384, 8384)
 
 
-def test_a_full_card_does_not_stop_code_that_asks_for_no_share():
+def test_a_full_gpu_does_not_stop_code_that_asks_for_no_share():
     assert "GPU 0 is full: pid 7" in plan("", card(0, held={7: 16000})).note
     with pytest.raises(ShareError, match="No share fits"):
         plan("gpu=auto", card(0, held={7: 16000}))
@@ -160,7 +160,7 @@ def test_shares_that_cannot_work(line, machine, advice):
         plan(line, card(0), **machine)
 
 
-def test_unified_memory_needs_a_card_that_pages():
+def test_unified_memory_needs_a_gpu_that_pages():
     grant = plan("frac=2 unified=on", card(0, held={7: 1000})).grants[0]
     assert (grant.share, grant.reserve) == (32768 * MIB, 15384 * MIB)
     with pytest.raises(ShareError, match=r"6\.0"):
@@ -179,17 +179,15 @@ SHARES = st.floats(0.001, 1).map("frac={}".format) | st.integers(1, 50_000).map(
     SHARES,
     st.integers(0, 1500),
 )
-def test_a_plan_never_exceeds_the_share_or_leaves_the_given_cards(
-    loads, mask, gpu, share, headroom
-):
+def test_a_plan_never_exceeds_the_share_or_leaves_the_given_gpus(loads, mask, gpu, share, headroom):
     cards = [
         card(i, total, {10 + i: int(total * used)}) for i, (total, used, _) in enumerate(loads)
     ]
-    promised = [promise(20 + i, int(load[0] * load[2]), i) for i, load in enumerate(loads)]
+    reserved = [promise(20 + i, int(load[0] * load[2]), i) for i, load in enumerate(loads)]
     line = f"gpu={gpu} {share} headroom={headroom}M"
     text = None if mask is None else ",".join(map(str, mask))
     try:
-        found = plan(line, *cards, mask=text, reservations=promised)
+        found = plan(line, *cards, mask=text, reservations=reserved)
     except TfallocError:
         return
     asked = parse(line)
@@ -197,7 +195,7 @@ def test_a_plan_never_exceeds_the_share_or_leaves_the_given_cards(
         index = int(grant.uuid[-1])
         assert mask is None or index in mask
         assert grant.share <= (asked.mem or asked.frac * grant.total)
-        assert grant.share + promised[index].size <= cards[index].free
+        assert grant.share + reserved[index].size <= cards[index].free
         limit = found.limit_mib(grant)
         assert limit > 0 and limit % 2 == 0 and (limit + headroom) * MIB <= grant.share
     assert found.mask == (",".join(grant.uuid for grant in found.grants) or None)

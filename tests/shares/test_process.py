@@ -62,7 +62,7 @@ def test_a_repeat_changes_nothing_and_a_change_is_for_isolated_cells(forker, new
         take(2)
         tell(tfalloc("gpu=0 frac=0.5") == first == tfalloc("growth=on"))
         tell(tfalloc("frac=0.8"))
-        tell([process.in_force().words(), process.describe(), process.reset()])
+        tell([this_process.in_force().words(), this_process.describe(), this_process.reset()])
     """
     same, change, (words, described, reset) = forker.run(source, new_machine().env).told
     assert same
@@ -85,7 +85,7 @@ def test_after_a_session_that_it_did_not_see_it_warns(forker, new_machine):
 
 
 @pytest.mark.core
-def test_after_devices_are_listed_a_card_can_still_be_chosen(forker, new_machine):
+def test_after_devices_are_listed_a_gpu_can_still_be_chosen(forker, new_machine):
     source = """
         gpus = tf.config.list_physical_devices("GPU")
         tell(tfalloc("gpu=1 mem=2GB growth=off"))
@@ -100,7 +100,7 @@ def test_after_devices_are_listed_a_card_can_still_be_chosen(forker, new_machine
     assert "outside the settings" in output.notices[0]
 
 
-def test_after_devices_are_listed_a_hidden_card_is_for_isolated_cells(forker, new_machine):
+def test_after_devices_are_listed_a_hidden_gpu_is_for_isolated_cells(forker, new_machine):
     source = """
         tfalloc("gpu=0 mem=2GB growth=off")
         tf.config.list_physical_devices()
@@ -121,12 +121,12 @@ def test_gpu_none_works_before_and_after_devices_are_listed(forker, new_machine)
         assert (output.told, output.stderr) == (["Running on the CPU.", [2, {}]], "")
 
 
-def test_the_kernel_and_its_workers_count_among_the_given_cards(forker, new_machine):
+def test_the_kernel_and_its_workers_count_among_the_given_gpus(forker, new_machine):
     source = """
-        from tfalloc_magic.shares import reservations as claims, environment
+        from tfalloc_magic.shares import reservations, environment
         tell(tfalloc("gpu=1")[:5])
         take(2)
-        claim = claims.claim_for_worker(parse("gpu=0"), on_wait=print, cancelled=bool)
+        claim = reservations.claim_for_worker(parse("gpu=0"), on_wait=print, cancelled=bool)
         tell([list(footprint()), claim.plan.describe()[:5]])
         tell(environment.worker_environment()["CUDA_VISIBLE_DEVICES"])
     """
@@ -142,7 +142,7 @@ def test_half_of_an_inherited_mig_slice(forker, new_machine):
     assert "MIG slice 0" in line and held == {str(part): 500 + 5120 - 768}
 
 
-def test_with_no_card_named_the_codes_own_mask_chooses(forker, new_machine):
+def test_with_no_gpu_named_the_codes_own_mask_chooses(forker, new_machine):
     source = """
         tfalloc("frac=0.25 growth=off")
         os.environ["CUDA_VISIBLE_DEVICES"] = "1"
@@ -155,9 +155,10 @@ def test_with_no_card_named_the_codes_own_mask_chooses(forker, new_machine):
 
 def test_a_refused_line_changes_nothing_and_names_the_holder(new_machine):
     source = """
-        from tfalloc_magic.gpus import registry as board
+        from tfalloc_magic.gpus import registry
         tfalloc("gpu=1 mem=2GB")
-        state = lambda: (dict(os.environ), process.in_force(), process.describe(), board.read())
+        share = lambda: (this_process.in_force(), this_process.describe())
+        state = lambda: (dict(os.environ), share(), registry.read())
         before = state()
         for line in ("gpu=0 frac=0.5 threads=1", "gpu=7", "mem=100MiB", "path=/nowhere", "frac=2"):
             tell(attempt(tfalloc, line))
@@ -173,31 +174,36 @@ def test_a_refused_line_changes_nothing_and_names_the_holder(new_machine):
 def test_reset_undoes_everything(new_machine):
     source = """
         import resource
-        from tfalloc_magic.gpus import registry as board
-        state = lambda: (dict(os.environ), resource.getrlimit(resource.RLIMIT_NPROC), board.read())
+        from tfalloc_magic.gpus import registry
+        nproc = lambda: resource.getrlimit(resource.RLIMIT_NPROC)
+        state = lambda: (dict(os.environ), nproc(), registry.read())
         resource.setrlimit(resource.RLIMIT_NPROC, (3000, 4000))
         before = state()
         tfalloc("gpu=1 frac=0.5 threads=1 nproc=max loglevel=off timeout=5m")
-        tell([os.environ["OMP_NUM_THREADS"], state()[1], len(board.read()[1])])
-        tell([process.reset(), state() == before, process.in_force().given()])
+        tell([os.environ["OMP_NUM_THREADS"], state()[1], len(registry.read()[1])])
+        tell([this_process.reset(), state() == before, this_process.in_force().given()])
     """
     told = run(source, new_machine(CUDA_VISIBLE_DEVICES="1,0").env).told
     assert told == [["1", [4000, 4000], 1], ["Settings are reset.", True, []]]
 
 
 def test_after_a_reset_tensorflow_is_as_without_us(forker, new_machine):
-    source = "tfalloc('gpu=1 mem=2GB')\nprocess.reset()\ntake(2)\ntell(footprint())"
+    source = "tfalloc('gpu=1 mem=2GB')\nthis_process.reset()\ntake(2)\ntell(footprint())"
     assert forker.run(source, new_machine().env).told[0]["0"] > 14000
 
 
 LAPSE = """
-        import time
+        import threading
         from tests.gpusim.driver import hold
-        from tfalloc_magic.gpus import registry as board
+        from tfalloc_magic.gpus import registry
         import subprocess
         tfalloc({line!r})
-        while board.read()[1]:
-            time.sleep(0.01)
+        def let_timers_end():
+            for thread in threading.enumerate():
+                if thread.name == "tfalloc-hold":
+                    thread.join()
+        let_timers_end()
+        assert not registry.read()[1]
         code = hold(20000, 1) + "; print(flush=True); input()"
         env = {{k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}}
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -211,8 +217,8 @@ def test_a_hold_lapses_and_the_share_is_checked_again_at_the_start(forker, new_m
         tell([attempt(take, 2), footprint()])
         tfalloc("mem=2GB")
         take(2)
-        time.sleep(0.5)
-        tell([list(footprint()), [r.size >> 20 for r in board.read()[1]]])
+        let_timers_end()
+        tell([list(footprint()), [r.size >> 20 for r in registry.read()[1]]])
     """
     source = attempting(LAPSE.format(line="gpu=1 frac=0.5") + source)
     (refusal, held), after = forker.run(source, new_machine(_TFALLOC_HOLD="0.2").env).told
@@ -238,16 +244,16 @@ def test_a_forked_process_uses_its_parents_hold(forker, new_machine):
     assert forker.run(source, new_machine().env).told == [{"0": 500 + 12288 - 768}]
 
 
-def test_it_says_so_when_tensorflow_cannot_see_the_card(forker, new_machine):
+def test_it_says_so_when_tensorflow_cannot_see_the_gpu(forker, new_machine):
     machine = new_machine()
     Driver(machine).fail("cuInit", 100)
     output = forker.run("tfalloc('gpu=0 frac=0.5')\ntf.constant(1)", machine.env)
     assert "sees no GPU, so it runs on the CPU" in output.notices[0]
 
 
-def test_defaults_are_armed_without_looking_at_a_card(forker, new_machine):
+def test_defaults_are_applied_without_looking_at_a_gpu(forker, new_machine):
     source = """
-        process.adopt_defaults()
+        this_process.apply_defaults()
         tell("pynvml" in sys.modules)
         take(2)
         tell(footprint())
@@ -257,11 +263,11 @@ def test_defaults_are_armed_without_looking_at_a_card(forker, new_machine):
 
 
 def test_bad_defaults_do_not_stop_the_extension_from_loading():
-    output = run("process.adopt_defaults()", {"TFALLOC_DEFAULTS": "mem=8"})
+    output = run("this_process.apply_defaults()", {"TFALLOC_DEFAULTS": "mem=8"})
     assert "In TFALLOC_DEFAULTS: mem=8" in output.notices[0]
 
 
-def test_with_slurm_no_local_card_is_checked(new_machine):
+def test_with_slurm_no_local_gpu_is_checked(new_machine):
     told = run("tell(tfalloc('on=slurm gpu=auto:4 mem=80GB'))", new_machine().env).told
     assert told == ["Isolated cells run on Slurm, with gpu=auto:4 mem=80GiB on=slurm."]
 
@@ -276,5 +282,7 @@ def test_path_chooses_the_tensorflow_that_is_imported(tmp_path):
         import tensorflow
         tell(tensorflow.site)
     """
-    advice, site = run(attempting(source)).told
+    output = run(attempting(source))
+    advice, site = output.told
     assert f"Did you mean path={package.parent}?" in advice and site == 1
+    assert "the cap and threads may not hold" in output.notices[0]

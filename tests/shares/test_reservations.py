@@ -11,13 +11,14 @@ from tests.support.scripts import run, script, start
 
 CLAIM = script("""
     from tfalloc_magic import TfallocError
-    from tfalloc_magic.shares import reservations as claims
-    claims.survey()
+    from tfalloc_magic.shares.claims import ShareRequest
+    from tfalloc_magic.shares.machine import read_machine
+    read_machine()
     print("ready", flush=True)
     input()
     try:
         say = lambda text: print(repr(text), flush=True)
-        claim = claims.claim_for_self(parse(sys.argv[1]), on_wait=say, hold=False)
+        claim = ShareRequest(parse(sys.argv[1])).wait(say)
         print(claim.plan.grants[0].label, flush=True)
     except TfallocError as error:
         print("refused", repr(str(error)), flush=True)
@@ -56,13 +57,13 @@ def race(machine, line):
         return Counter(process.stdout.readline()[:5] for process in processes)
 
 
-def test_sixteen_at_once_fill_the_cards_and_never_overbook(new_machine):
+def test_sixteen_at_once_fill_the_gpus_and_never_overbook(new_machine):
     assert race(new_machine(), "gpu=auto mem=4GB") == {"GPU 0": 4, "GPU 1": 6, "refus": 6}
 
 
 def test_a_process_that_sits_on_the_turn_neither_blocks_nor_causes_overbooking(new_machine):
     machine = new_machine()
-    sit = "from tfalloc_magic.gpus import registry as board\nturn = board.turn(); turn.__enter__()"
+    sit = "from tfalloc_magic.gpus import registry\nturn = registry.turn(); turn.__enter__()"
     with holder(machine, 1, then=sit):
         outcomes = race(machine, "gpu=1 mem=4GB")
     assert 1 <= outcomes["GPU 1"] <= 6 and outcomes["GPU 1"] + outcomes["refus"] == 16
@@ -102,8 +103,8 @@ def test_a_wait_ends_at_its_limit_or_on_an_interrupt(new_machine):
     source = """
         import signal
         from tfalloc_magic import TfallocError
-        from tfalloc_magic.shares import reservations as claims
-        from tfalloc_magic.gpus import registry as board
+        from tfalloc_magic.shares import reservations
+        from tfalloc_magic.gpus import registry
         seen = []
         waits = [
             ("0.3", print, bool),
@@ -114,9 +115,9 @@ def test_a_wait_ends_at_its_limit_or_on_an_interrupt(new_machine):
         for wait, on_wait, cancelled in waits:
             try:
                 settings = parse(f"gpu=0 frac=0.5 wait={wait}")
-                claims.claim_for_worker(settings, on_wait=on_wait, cancelled=cancelled)
+                reservations.claim_for_worker(settings, on_wait=on_wait, cancelled=cancelled)
             except (TfallocError, KeyboardInterrupt) as error:
-                tell([type(error).__name__, str(error)[:12], len(board.read()[1])])
+                tell([type(error).__name__, str(error)[:12], len(registry.read()[1])])
     """
     machine = new_machine()
     with holder(machine, 10000):
@@ -128,45 +129,46 @@ def test_threads_of_one_process_share_its_hold_and_never_overbook(new_machine):
     source = """
         from concurrent.futures import ThreadPoolExecutor
         from tfalloc_magic import TfallocError
-        from tfalloc_magic.shares import reservations as claims
-        from tfalloc_magic.gpus import registry as board
+        from tfalloc_magic.shares import reservations
+        from tfalloc_magic.gpus import registry
         tfalloc("gpu=0 frac=0.9")
         def claim(_):
             settings = parse("gpu=0 mem=4GB")
             try:
-                return claims.claim_for_worker(settings, on_wait=print, cancelled=bool)
+                return reservations.claim_for_worker(settings, on_wait=print, cancelled=bool)
             except TfallocError:
                 return None
         granted = [c for c in ThreadPoolExecutor(8).map(claim, range(8)) if c]
         granted[0].assign(123)
-        tell([len(granted), sorted(r.pid == 123 for r in board.read()[1] if r.owner)])
+        tell([len(granted), sorted(r.pid == 123 for r in registry.read()[1] if r.owner)])
         for c in granted:
             c.release()
-        tell(len(board.read()[1]))
+        tell(len(registry.read()[1]))
     """
     assert run(source, new_machine().env).told == [[4, [False, False, False, True]], 1]
 
 
 def test_a_forked_child_does_not_keep_a_reservation_alive(new_machine):
     source = """
-        from tfalloc_magic.gpus import registry as board
+        from tfalloc_magic.gpus import registry
         tfalloc("gpu=0 frac=0.5")
         parent = os.getpid()
         if os.fork():
             os._exit(0)
         while os.getppid() == parent:
             pass
-        tell(len(board.read()[1]))
+        tell(len(registry.read()[1]))
     """
     assert run(source, new_machine().env).told == [0]
 
 
-def test_nonsense_on_the_board_is_ignored(new_machine):
+def test_nonsense_in_the_registry_is_ignored(new_machine):
     source = """
         import socket
-        from tfalloc_magic.gpus import registry as board
+        from tfalloc_magic.gpus import registry
         from tests.gpusim.driver import uuid
-        kept = [board.Posting(board.Reservation(10**18, uuid(0), size)) for size in (0, 1 << 60)]
+        entries = [registry.Reservation(10**18, uuid(0), size) for size in (0, 1 << 60)]
+        kept = [registry.Posting(entry) for entry in entries]
         for name in ("Rh/x", "Rh/-1/2/3/4/5/" + uuid(0), "Rq/1/2/3/4/5/a", "\\xff\\n"):
             kept.append(socket.socket(socket.AF_UNIX))
             kept[-1].bind(f"\\0tfalloc1{os.environ['_TFALLOC_REGISTRY']}/{name}")

@@ -11,21 +11,24 @@ from tests.support.kernels import environment, wait_until
 
 PRELUDE = """
 import json, os, sys
-from tfalloc_magic.shares import process
+from tfalloc_magic.frameworks.tensorflow import cap
 from tfalloc_magic.settings import parse
+from tfalloc_magic.shares.process import this_process
+
+cap.register()
 
 def tfalloc(line):
-    return process.configure(parse(line), on_wait=lambda text: print(text, flush=True))
+    return this_process.configure(parse(line), on_wait=lambda text: print(text, flush=True))
 
 def tell(value):
     print("TOLD", json.dumps(value), flush=True)
 
 def footprint(managed=False):
-    "MiB by card, from the simulated driver's ledger."
-    held, ledger = {}, os.environ["GPUSIM_DIR"]
-    for name in os.listdir(ledger):
+    "MiB by GPU, from the simulated driver's files."
+    held, folder = {}, os.environ["GPUSIM_DIR"]
+    for name in os.listdir(folder):
         if name.startswith(f"{os.getpid()}."):
-            _, context, device, paged = map(int, open(f"{ledger}/{name}").read().split())
+            _, context, device, paged = map(int, open(f"{folder}/{name}").read().split())
             if context:
                 held[name.split(".")[1]] = (paged if managed else context + device) >> 20
     return held
@@ -79,6 +82,8 @@ for line in sys.stdin:
 
 @dataclass
 class Output:
+    """What a finished script wrote."""
+
     stdout: str
     stderr: str
 
@@ -90,15 +95,17 @@ class Output:
 
     @property
     def notices(self):
+        """The lines that tfalloc_magic itself wrote to stderr."""
         return [line for line in self.stderr.splitlines() if line.startswith("tfalloc: ")]
 
 
 def script(source):
+    """Returns the source after PRELUDE, which has the helpers that scripts use."""
     return PRELUDE + textwrap.dedent(source)
 
 
 def start(arguments, env=None, **options):
-    """Python with these arguments. Use it in a `with`."""
+    """Starts Python with these arguments. Use it in a `with`."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
@@ -109,6 +116,7 @@ def start(arguments, env=None, **options):
 
 
 def complete(arguments, env=None, status=0, **options):
+    """Runs Python to its end, checks the exit status, and returns the output."""
     with start(arguments, env, **options) as process:
         try:
             output = Output(*process.communicate(timeout=200))
@@ -124,7 +132,7 @@ def run(source, env=None, **options):
 
 
 def command(*arguments, env=None, **options):
-    """The tfalloc command."""
+    """Runs the tfalloc command."""
     return complete(["-m", "tfalloc_magic", *arguments], env, **options)
 
 
@@ -137,7 +145,7 @@ class Forker:
         self._server = start(["-c", _FORKER], env, stdout=None, stderr=None)
 
     def start(self, source, env):
-        """Returns what waits for the output."""
+        """Starts the source, and returns what waits for the output."""
         folder = Path(self._new_folder())
         print(json.dumps([str(folder), env, script(source)]), file=self._server.stdin, flush=True)
 

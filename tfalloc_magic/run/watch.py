@@ -1,6 +1,4 @@
-"""NotTransferable beside a command of ``tfalloc run`` to keep its log and its timeout."""
-
-from __future__ import annotations
+"""Stays beside a command of ``tfalloc run`` to keep its log and its timeout."""
 
 import ctypes
 import os
@@ -16,13 +14,14 @@ from contextlib import suppress
 from tfalloc_magic.logs import LogFile, Tail
 from tfalloc_magic.notices import say
 from tfalloc_magic.settings import Settings
+from tfalloc_magic.shares.claims import Claim
 from tfalloc_magic.shares.limits import thread_failure_advice
-from tfalloc_magic.shares.reservations import Claim
 from tfalloc_magic.units import format_duration
 
 TIMED_OUT = 124
 """The exit status after a timeout, as of timeout(1)."""
 _GRACE = 5.0
+"""Seconds between SIGTERM and SIGKILL, after a timeout."""
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU")
 _PR_SET_PDEATHSIG = 1
 
@@ -47,13 +46,16 @@ class _Output:
         self._stop = os.pipe()
         self._thread = threading.Thread(target=self._copy, name="tfalloc-output", daemon=True)
         self.last = b""
+        """The end of the output, in which to look for the cause of a failure."""
 
     def start(self) -> None:
+        """Begins to copy. Call it once the command has its ends of the pipes."""
         for writer in {self.stdout, self.stderr}:
             os.close(writer)
         self._thread.start()
 
     def _copy(self) -> None:
+        """Copies until the pipes close or `finish` is called."""
         readers, stop = list(self._targets), self._stop[0]
         while readers:
             ready = select.select([*readers, stop], [], [])[0]
@@ -67,6 +69,7 @@ class _Output:
                 return
 
     def _take(self, target: int, data: bytes) -> None:
+        """Logs some output, and passes it on or keeps it for the end."""
         self.last = (self.last + data[-8192:])[-8192:]
         if self._log:
             self._log.write(data)
@@ -76,6 +79,7 @@ class _Output:
             self._pass_on(target, data)
 
     def _pass_on(self, target: int, data: bytes) -> None:
+        """Writes to our own descriptor, which may be non-blocking."""
         while data and target not in self._broken:
             try:
                 data = data[os.write(target, data) :]
@@ -85,6 +89,7 @@ class _Output:
                 self._broken.add(target)
 
     def finish(self) -> None:
+        """Copies what is left, closes the log, and writes the output that was kept back."""
         os.close(self._stop[1])
         self._thread.join()
         if self._log:
@@ -100,16 +105,17 @@ def watch(
     settings: Settings,
     log: LogFile | None,
 ) -> int:
-    """Returns the command's exit status, or dies of the signal that it died of."""
+    """Runs the command as a child. Returns its exit status, or dies of the signal that it did."""
     output = _Output(log, settings.tail) if log or settings.tail else None
     signals = {signal.Signals[f"SIG{name}"] for name in _PASSED_ON}
+    # One that we were told to ignore, as by nohup, stays ignored.
     signals = {number for number in signals if signal.getsignal(number) != signal.SIG_IGN}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*signals, signal.SIGCHLD})
     prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
 
     def in_child() -> None:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # The reservation dies with us, so it must too.
-        if os.getppid() != parent:
+        if os.getppid() != parent:  # We died before that took effect.
             os._exit(1)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -122,9 +128,8 @@ def watch(
         preexec_fn=in_child,
     )
     claim.assign(child.pid)
-    for (
-        number
-    ) in signals:  # For one that reaches a thread of the driver's, which does not block it.
+    # A signal may reach a thread of the driver's, which does not block it.
+    for number in signals:
         signal.signal(number, lambda number, _: child.send_signal(number))
     if output:
         output.start()
@@ -151,13 +156,11 @@ def _wait(
     while child.poll() is None:
         patience = min(0.5, max(0.0, deadline - time.monotonic()))
         info = signal.sigtimedwait({*signals, signal.SIGCHLD}, patience)
-        # Ctrl-C has no sender, and has reached the child already.
-        if (
-            info
-            and info.si_signo in signals
-            and (info.si_code <= 0 or info.si_signo == signal.SIGHUP)
-        ):
-            child.send_signal(info.si_signo)
+        # Ctrl-C has no sender (si_code > 0), and has reached the child already. A hang-up has none
+        # either, but may reach only the leader of the terminal's session.
+        number = info and (info.si_code <= 0 or info.si_signo == signal.SIGHUP) and info.si_signo
+        if number and number in signals:
+            child.send_signal(number)
         if time.monotonic() >= deadline:
             child.send_signal(signal.SIGKILL if timed_out else signal.SIGTERM)
             timed_out, deadline = True, time.monotonic() + _GRACE
@@ -165,6 +168,7 @@ def _wait(
 
 
 def _die_of(number: int) -> None:
+    """Ends this process by a signal, with no core dump that could replace the command's."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(OSError):  # SIGKILL has no handler to reset.
         signal.signal(number, signal.SIG_DFL)

@@ -1,11 +1,14 @@
-"""The environment that TensorFlow is imported in: variables, a site's install, an interpreter."""
+"""The environment that TensorFlow is imported in: variables, a site's install, an interpreter.
 
-from __future__ import annotations
+Each variable that we set in this process is recorded with the user's own value, so that workers
+start from the user's environment and a reset can bring it back.
+"""
 
 import os
 import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.settings import Settings
@@ -15,6 +18,7 @@ GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 LOG_LEVELS = ("info", "warning", "error", "off")
 
+# The variables that `threads` sets.
 _POOLS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -23,7 +27,8 @@ _POOLS = (
     "TF_NUM_INTRAOP_THREADS",
     "TF_NUM_INTEROP_THREADS",
 )
-_CHATTER = (
+# The variables that loglevel=off turns off.
+_VERBOSITY = (
     "MKL_VERBOSE",
     "MKLDNN_VERBOSE",
     "DNNL_VERBOSE",
@@ -33,72 +38,77 @@ _CHATTER = (
     "TF_CPP_MAX_VLOG_LEVEL",
 )
 
-_replaced: dict[str, tuple[str | None, str]] = {}
-"""For each variable that we set in this process: the user's value, and ours."""
-_mask_is_pinned = False
+
+class _Override(NamedTuple):
+    """A variable that we have set in this process."""
+
+    users: str | None
+    ours: str
+    pinned: bool
+    """Whether it outranks a later assignment by the user's code, as in pasted boilerplate."""
+
+
+_overrides: dict[str, _Override] = {}
 
 
 def import_environment(settings: Settings) -> dict[str, str]:
-    """The variables to set before TensorFlow is imported."""
+    """Returns the variables to set before TensorFlow is imported."""
     variables = {LOG_LEVEL: str(LOG_LEVELS.index(log_level(settings)))}
     if settings.loglevel == "off":
-        variables |= dict.fromkeys(_CHATTER, "0")
+        variables |= dict.fromkeys(_VERBOSITY, "0")
     if settings.threads:
         variables |= dict.fromkeys(_POOLS, str(settings.threads))
     return variables
 
 
 def log_level(settings: Settings) -> str:
-    """The setting, or else the user's own variable, or else the default."""
+    """Returns the setting, or else the user's own variable, or else the default."""
     levels = {str(number): name for number, name in enumerate(LOG_LEVELS)}
-    return settings.loglevel or levels.get(_users(LOG_LEVEL) or "", "warning")
+    return settings.loglevel or levels.get(_users_value(LOG_LEVEL) or "", "warning")
 
 
-def _users(name: str) -> str | None:
-    current = os.environ.get(name)
-    theirs, ours = _replaced.get(name, (None, None))
-    if ours is not None and (current == ours or (name == MASK and _mask_is_pinned)):
-        return theirs
-    return current
+def _users_value(name: str) -> str | None:
+    """Returns the user's own value of a variable, which they may have set again after us."""
+    current, override = os.environ.get(name), _overrides.get(name)
+    return override.users if override and (override.pinned or current == override.ours) else current
 
 
 def given_mask() -> str | None:
-    """The CUDA_VISIBLE_DEVICES that this process was given, whatever we have set since."""
-    return _users(MASK)
+    """Returns the CUDA_VISIBLE_DEVICES that this process was given, whatever we have set since."""
+    return _users_value(MASK)
 
 
 def worker_environment() -> dict[str, str]:
-    """os.environ as the user made it."""
-    merged = {**os.environ, **{name: _users(name) for name in list(_replaced)}}
+    """Returns os.environ as the user made it."""
+    merged = {**os.environ, **{name: _users_value(name) for name in list(_overrides)}}
     return {name: value for name, value in merged.items() if value is not None}
 
 
 def our_variables() -> frozenset[str]:
-    """The variables that hold a value of ours in this process."""
-    return frozenset(n for n, (_, ours) in list(_replaced.items()) if os.environ.get(n) == ours)
+    """Returns the variables that hold a value of ours in this process."""
+    return frozenset(n for n, o in list(_overrides.items()) if os.environ.get(n) == o.ours)
 
 
-def set_variables(variables: Mapping[str, str]) -> None:
+def set_variables(variables: Mapping[str, str], *, pinned: bool = False) -> None:
+    """Sets variables in this process, and records the user's values."""
     for name, value in variables.items():
-        _replaced[name] = (_users(name), value)
+        _overrides[name] = _Override(_users_value(name), value, pinned)
         os.environ[name] = value
 
 
 def set_mask(mask: str | None, *, pinned: bool) -> None:
-    """A `pinned` mask outranks a later assignment to the variable, as in pasted boilerplate."""
-    global _mask_is_pinned
+    """Sets CUDA_VISIBLE_DEVICES, or with None gives it the user's value again."""
     if mask is None:
-        restore([MASK])
+        _restore([MASK])
     else:
-        set_variables({MASK: mask})
-    _mask_is_pinned = pinned and mask is not None
+        set_variables({MASK: mask}, pinned=pinned)
 
 
-def restore(names: Iterable[str]) -> None:
+def _restore(names: Iterable[str]) -> None:
     """Gives these variables the user's values again."""
-    for name in [name for name in names if name in _replaced]:
-        value = _users(name)
-        del _replaced[name]
+    for name in [name for name in names if name in _overrides]:
+        value = _users_value(name)
+        del _overrides[name]
         if value is None:
             os.environ.pop(name, None)
         else:
@@ -106,12 +116,12 @@ def restore(names: Iterable[str]) -> None:
 
 
 def restore_import_environment(*, keep_level: bool = False) -> None:
-    """After the import, the level's variable is the record of what TensorFlow read."""
-    restore([*_CHATTER, *_POOLS] + [LOG_LEVEL] * (not keep_level))
+    """Undoes `import_environment`. After the import, keep the level: it records what was read."""
+    _restore([*_VERBOSITY, *_POOLS] + [LOG_LEVEL] * (not keep_level))
 
 
 def find_python(text: str) -> str:
-    """The executable for an interpreter's path or name, or for an environment's folder."""
+    """Returns the executable for an interpreter's path or name, or for an environment's folder."""
     path = os.path.expanduser(text)
     options = [path, os.path.join(path, "bin", "python"), os.path.join(path, "bin", "python3")]
     options += [os.path.join(path, "python"), shutil.which(path) or ""]
@@ -132,7 +142,7 @@ def find_python(text: str) -> str:
 
 
 def find_site(text: str) -> str:
-    """The absolute folder to put first on sys.path for ``path=``."""
+    """Returns the absolute folder to put first on sys.path for ``path=``."""
     path = os.path.expanduser(text)
     if not os.path.isdir(path):
         raise SettingsError(f"path={text}: there is no such folder.")

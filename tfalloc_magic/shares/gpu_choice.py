@@ -1,7 +1,5 @@
 """Which GPUs a process was given, and which of them a ``gpu`` setting means. Pure."""
 
-from __future__ import annotations
-
 import re
 
 from tfalloc_magic.errors import NoSuchCardError, SettingsError
@@ -13,11 +11,15 @@ Given = dict[int, list[Card]]
 
 
 def label(card: Card) -> str:
+    """Returns a GPU's name for messages, with nvidia-smi's number."""
     return f"GPU {card.index}" + ("" if card.mig_index is None else f" MIG slice {card.mig_index}")
 
 
 def given_cards(snapshot: Snapshot, mask: str | None) -> Given:
-    """Reads the mask as CUDA does: an invalid entry ends it, and a repeated one voids it."""
+    """Returns the GPUs that a mask gives.
+
+    It reads the mask as CUDA does: an invalid entry ends it, and a repeated one voids it.
+    """
     by_index: Given = {}
     for card in snapshot.cards:
         by_index.setdefault(card.index, []).append(card)
@@ -38,7 +40,8 @@ def given_cards(snapshot: Snapshot, mask: str | None) -> Given:
     return given
 
 
-def why_no_card(snapshot: Snapshot, mask: str | None) -> str:
+def why_no_gpu(snapshot: Snapshot, mask: str | None) -> str:
+    """Returns the reason why a process with this mask has no GPU."""
     if snapshot.error:
         return snapshot.error
     if not snapshot.cards:
@@ -49,12 +52,13 @@ def why_no_card(snapshot: Snapshot, mask: str | None) -> str:
 
 
 def candidates(choice: GpuChoice, snapshot: Snapshot, mask: str | None) -> list[Card]:
-    """The GPUs that are named, or those that ``auto`` may choose from. Empty means the CPU."""
+    """Returns the GPUs that are named, or that ``auto`` may choose from. Empty means the CPU."""
     if choice.kind == "none":
         return []
     given = given_cards(snapshot, mask)
+    offer = _on_offer(given, snapshot, mask)
     if choice.kind == "named":
-        named = [_named(name, given, snapshot, mask) for name in choice.names]
+        named = [_named(name, given, offer) for name in choice.names]
         if len({card.uuid for card in named}) < len(named):
             raise SettingsError(f"gpu={choice} names a GPU twice.")
         if len(named) > 1 and any(card.mig_index is not None for card in named):
@@ -63,23 +67,21 @@ def candidates(choice: GpuChoice, snapshot: Snapshot, mask: str | None) -> list[
     working = [card for cards in given.values() for card in cards if not card.error]
     whole = [card for card in working if card.mig_index is None]
     if choice.kind == "all":
-        return whole or working[:1]
+        return whole or working[:1]  # A MIG slice can only be used alone.
     if choice.count == 1 or not working:
         return working
     if len(whole) < (choice.count or 0):
-        raise NoSuchCardError(
-            f"gpu={choice} needs {choice.count} whole GPUs. {_on_offer(given, snapshot, mask)}"
-        )
+        raise NoSuchCardError(f"gpu={choice} needs {choice.count} whole GPUs. {offer}")
     return whole
 
 
-def _named(name: str, given: Given, snapshot: Snapshot, mask: str | None) -> Card:
+def _named(name: str, given: Given, offer: str) -> Card:
+    """Returns the GPU for a number, a number:slice, or the start of a UUID."""
     if name[0].isdigit():
         number, _, part = name.partition(":")
         found = [c for c in given.get(int(number), []) if not part or c.mig_index == int(part)]
     else:
         found = [card for cards in given.values() for card in cards if card.uuid.startswith(name)]
-    offer = _on_offer(given, snapshot, mask)
     if not found:
         raise NoSuchCardError(f"There is no GPU {name} here. {offer}")
     if len(found) > 1:
@@ -91,8 +93,9 @@ def _named(name: str, given: Given, snapshot: Snapshot, mask: str | None) -> Car
 
 
 def _on_offer(given: Given, snapshot: Snapshot, mask: str | None) -> str:
+    """Returns the sentence that ends a refusal, by saying what could be written instead."""
     if not given:
-        return f"{why_no_card(snapshot, mask)} Write gpu=none to run on the CPU."
+        return f"{why_no_gpu(snapshot, mask)} Write gpu=none to run on the CPU."
     offers = [
         f"gpu={number}{f':{card.mig_index}' if len(cards) > 1 else ''} "
         f"({'' if mask is None else label(card) + ', '}{card.name})"

@@ -1,7 +1,5 @@
 """The host's limits: processes and threads (``ulimit -u``), thread pools, and memory."""
 
-from __future__ import annotations
-
 import os
 import re
 import resource
@@ -21,7 +19,7 @@ _THREAD_FAILURE = re.compile(
 
 
 def nproc_target(nproc: int | str) -> int:
-    """The soft limit that the setting stands for."""
+    """Returns the soft limit that the setting stands for, or raises if it cannot work."""
     hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
     if isinstance(nproc, str):
         return hard
@@ -30,6 +28,7 @@ def nproc_target(nproc: int | str) -> int:
             f"nproc={nproc} is above the hard limit of {hard}, which only an administrator can "
             "raise. Write nproc=max."
         )
+    # The limit does not bind root.
     if os.getuid() and nproc < _soft_limit() and nproc <= (running := _user_threads()):
         raise SettingsError(
             f"nproc={nproc} would stop every new thread: you already run {running}. "
@@ -46,7 +45,7 @@ def set_nproc(nproc: int | str) -> Callable[[], None]:
 
 
 def limit_loaded_pools(threads: int) -> Callable[[], None]:
-    """Bounds the OpenMP and BLAS libraries that were loaded too early to read the variables."""
+    """Bounds the OpenMP and BLAS libraries that are loaded already. Returns what undoes it."""
     was_set = "KMP_DUPLICATE_LIB_OK" in os.environ
     try:
         from threadpoolctl import threadpool_limits
@@ -59,12 +58,13 @@ def limit_loaded_pools(threads: int) -> Callable[[], None]:
 
 
 def _soft_limit() -> float:
+    """Returns ``ulimit -u``, which may be infinite."""
     soft = resource.getrlimit(resource.RLIMIT_NPROC)[0]
     return float("inf") if soft == resource.RLIM_INFINITY else soft
 
 
 def _user_threads() -> int:
-    """The limit counts every thread of the user's, in all processes."""
+    """Returns how many threads the user runs in all processes, which is what the limit counts."""
     total, uid = 0, os.getuid()
     with suppress(OSError), os.scandir("/proc") as entries:
         for entry in entries:
@@ -75,6 +75,7 @@ def _user_threads() -> int:
 
 
 def _remedy() -> str:
+    """Returns advice on too many threads, with nproc=max only if that would help."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NPROC)
     if soft == hard:
         return "Use fewer with threads=4, or shut down idle kernels."
@@ -82,7 +83,7 @@ def _remedy() -> str:
 
 
 def nproc_warning() -> str | None:
-    """A warning if TensorFlow's pools, each with a thread a core, could hit the limit."""
+    """Returns a warning if TensorFlow's pools, each with a thread a core, could hit the limit."""
     soft, needed = _soft_limit(), 64 + 4 * (os.cpu_count() or 1)
     with suppress(OSError, ValueError, IndexError):  # The machine's total is much cheaper to read.
         if int(Path("/proc/loadavg").read_text().split()[3].split("/")[1]) * 2 + needed < soft:
@@ -97,7 +98,7 @@ def nproc_warning() -> str | None:
 
 
 def workers_that_fit(threads: int, nproc: int | str | None) -> float:
-    """How many more TensorFlow processes with pools of this size ``ulimit -u`` allows."""
+    """Returns how many more TensorFlow processes with pools of this size ``ulimit -u`` allows."""
     limit = _soft_limit() if nproc is None else nproc_target(nproc)
     if limit in (float("inf"), resource.RLIM_INFINITY):
         return float("inf")
@@ -107,7 +108,7 @@ def workers_that_fit(threads: int, nproc: int | str | None) -> float:
 
 
 def thread_failure_advice(text: str) -> str | None:
-    """Advice if this error or log tells of a thread that could not be created."""
+    """Returns advice if this error or log tells of a thread that could not be created."""
     if not _THREAD_FAILURE.search(text[-100_000:]):
         return None
     if _soft_limit() == float("inf"):
@@ -120,8 +121,8 @@ def thread_failure_advice(text: str) -> str | None:
 
 
 def host_memory_free() -> int:
-    """What this process could still use, within a job's or container's limit."""
-    import psutil
+    """Returns the host memory that is free to this process, within any cgroup's limit."""
+    import psutil  # Late, since only unified=on needs it.
 
     free = [psutil.virtual_memory().available]
     with suppress(OSError):
@@ -129,6 +130,7 @@ def host_memory_free() -> int:
             _, controllers, name = line.split(":", 2)
             if controllers not in ("", "memory"):
                 continue
+            # Version 1 of cgroups names the controller, and version 2 does not.
             files = ("limit_in_bytes", "total_rss") if controllers else ("max", "anon")
             group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
             for folder in (group, *group.parents):

@@ -1,6 +1,4 @@
-"""What one process gets: which GPUs, and how much of each. It travels to workers as JSON."""
-
-from __future__ import annotations
+"""What one process gets: which GPUs, and how much of each. It is sent to workers as JSON."""
 
 import json
 import math
@@ -33,6 +31,8 @@ class Grant:
 
 @dataclass(frozen=True)
 class Plan:
+    """The GPUs of one process, and how it is held to them. With no grants it runs on the CPU."""
+
     grants: tuple[Grant, ...] = ()
     mask: str | None = None
     """The CUDA_VISIBLE_DEVICES to set; ``None`` leaves the inherited one."""
@@ -57,13 +57,13 @@ class Plan:
         return sum(grant.share or 0 for grant in self.grants) or None
 
     def limit_mib(self, grant: Grant) -> int | None:
-        """The cap on TensorFlow's allocator."""
+        """Returns the cap on TensorFlow's allocator."""
         if grant.share is None:
             return None
         return (grant.share - self.headroom) // GRANULE * GRANULE // MIB
 
     def describe(self, note: bool = True) -> str:
-        """One line: which physical GPU, how much, and TensorFlow's name for it."""
+        """Returns one line: which physical GPU, how much, and TensorFlow's name for it."""
         if not self.grants:
             return f"Running on the CPU. {self.note if note else ''}".strip()
         parts = [
@@ -73,15 +73,17 @@ class Plan:
         return f"{'; '.join(parts)} in TensorFlow. {self.note if note else ''}".strip()
 
     def _amount(self, grant: Grant) -> str:
-        card = f" of {format_size(grant.total)}" if grant.total else ""
+        """Returns the size of a grant, in words."""
+        total = f" of {format_size(grant.total)}" if grant.total else ""
         if grant.share is None:
-            amount = f"no cap, up to all{card}"
+            amount = f"no cap, up to all{total}"
         else:
             percent = f" ({100 * grant.share / grant.total:.3g}%)" if grant.total else ""
-            amount = f"{format_size(grant.share)}{card}{percent}"
+            amount = f"{format_size(grant.share)}{total}{percent}"
         return amount + " in unified memory" * self.unified + " at once" * (not self.growth)
 
     def out_of_memory_advice(self) -> str:
+        """Returns what to do about a ResourceExhaustedError under this plan."""
         if not self.grants:
             return "This ran on the CPU, so the host's memory ran out. Try a smaller batch."
         grant = min(self.grants, key=lambda grant: grant.share or 0)
@@ -103,10 +105,12 @@ class Plan:
         )
 
     def to_json(self) -> str:
+        """Returns the text that `from_json` reads."""
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_json(cls, text: str) -> Plan:
+    def from_json(cls, text: str) -> "Plan":
+        """Returns the plan that `to_json` wrote."""
         fields = json.loads(text)
         return cls(**{**fields, "grants": tuple(Grant(**grant) for grant in fields["grants"])})
 
@@ -122,15 +126,23 @@ def check(settings: Settings) -> None:
         raise SettingsError(too_small(settings, settings.mem))
 
 
+def gpu_kind(settings: Settings) -> str:
+    """Returns how the GPUs are chosen: all, auto, named or none."""
+    return settings.gpu.kind if settings.gpu else "all"
+
+
 def headroom_of(settings: Settings) -> int:
+    """Returns the part of a share that is left for CUDA and its libraries."""
     return HEADROOM if settings.headroom is None else settings.headroom
 
 
 def smallest_share(settings: Settings) -> int:
+    """Returns the smallest share that leaves TensorFlow anything."""
     return headroom_of(settings) + GRANULE
 
 
 def too_small(settings: Settings, share: int) -> str:
+    """Returns the message for a share below the smallest."""
     return (
         f"A share of {format_size(share)} leaves TensorFlow nothing, as CUDA and its libraries "
         f"need {format_size(headroom_of(settings))} of it (headroom). "

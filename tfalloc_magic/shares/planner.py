@@ -1,6 +1,4 @@
-"""Settings and a picture of the machine in, a Plan out. Pure."""
-
-from __future__ import annotations
+"""Turns settings and a picture of the machine into a plan. Pure."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +8,7 @@ from tfalloc_magic.errors import ShareError
 from tfalloc_magic.gpus.model import Card, Snapshot
 from tfalloc_magic.gpus.registry import Reservation
 from tfalloc_magic.settings import GpuChoice, Settings
-from tfalloc_magic.shares.gpu_choice import candidates, label, why_no_card
+from tfalloc_magic.shares.gpu_choice import candidates, label, why_no_gpu
 from tfalloc_magic.shares.plan import Grant, Plan, check, headroom_of, smallest_share, too_small
 from tfalloc_magic.shares.room import Asker, Room, room_on
 from tfalloc_magic.units import MIB, format_size
@@ -28,6 +26,8 @@ class NotFreeError(ShareError):
 
 @dataclass(frozen=True)
 class Machine:
+    """All that the planner knows about the machine, as one process sees it."""
+
     snapshot: Snapshot
     mask: str | None = None
     """The inherited CUDA_VISIBLE_DEVICES."""
@@ -38,48 +38,51 @@ class Machine:
     can_page: bool = True
     """Whether the operating system lets CUDA page between the GPU and the host."""
 
-    def room(self, card: Card) -> Room | None:
-        return room_on(card, self.reservations, self.asker)
+    def rooms(self) -> dict[str, Room]:
+        """Returns the room on each GPU by its UUID, where the driver gives figures."""
+        rooms = {c.uuid: room_on(c, self.reservations, self.asker) for c in self.snapshot.cards}
+        return {uuid: room for uuid, room in rooms.items() if room}
 
 
 def make_plan(settings: Settings, machine: Machine) -> Plan:
+    """Returns the plan. Raises NotFreeError if waiting could help, and another error if not."""
     choice = settings.gpu or GpuChoice("all")
     check(settings)
     cards = candidates(choice, machine.snapshot, machine.mask)
     if choice.kind == "none":
         return Plan(mask="")
     if not cards:
-        return Plan(note=why_no_card(machine.snapshot, machine.mask))
+        return Plan(note=why_no_gpu(machine.snapshot, machine.mask))
     count = choice.count or len(cards)
 
-    possible, refusals = [], []
+    needs, refusals = {}, []
     for card in cards:
         try:
-            possible.append((card, _need(settings, card, machine), machine.room(card)))
+            needs[card.uuid] = _need(settings, card, machine)
         except ShareError as refusal:
             refusals.append(refusal)
-    if len(possible) < count:
+    if len(needs) < count:
         raise refusals[0]
 
-    capped = _is_capped(settings)
-    short = [(c, need, room) for c, need, room in possible if room and not _fits(need, room)]
-    fitting = [entry for entry in possible if entry not in short]
+    capped, rooms = _is_capped(settings), machine.rooms()
+    possible = [card for card in cards if card.uuid in needs]
+    short = [c for c in possible if not _fits(needs[c.uuid], rooms.get(c.uuid))]
+    fitting = [card for card in possible if card not in short]
     note = ""
     if len(fitting) < count:
         if capped or choice.kind == "auto" or settings.wait:
-            raise _not_free(settings, choice, short, {c.uuid: need for c, need, _ in possible})
+            raise _not_free(settings, choice, short, needs, rooms)
         # With no share asked for, the code may not need the GPU at all.
         fitting = possible
-        note = f"{label(short[0][0])} is full: {_holders(short[0][2])}."
+        note = f"{label(short[0])} is full: {_holders(rooms[short[0].uuid])}."
     if choice.kind == "auto":
-        fitting = sorted(fitting, key=lambda entry: -entry[2].size if entry[2] else 0)[:count]
-    grants = tuple(_grant(settings, card, room) for card, _, room in fitting)
+        fitting = _freest_first(fitting, rooms)[:count]
+    grants = tuple(_grant(settings, card, rooms) for card in fitting)
     if settings.unified:
         _check_host(grants, machine)
-    inherits = (
-        choice.kind == "all" and not capped and not any(c.error for c in machine.snapshot.cards)
-    )
-    inherits = inherits and all(card.mig_index is None for card in machine.snapshot.cards)
+    # With every GPU and no cap the mask is left alone, unless it must hide a broken GPU or a slice.
+    all_plain = not any(c.error or c.mig_index is not None for c in machine.snapshot.cards)
+    inherits = choice.kind == "all" and not capped and all_plain
     return Plan(
         grants,
         # CUDA counts the fastest GPU first and nvidia-smi counts by bus. UUIDs mean one thing.
@@ -91,19 +94,23 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
     )
 
 
+def _freest_first(cards: list[Card], rooms: dict[str, Room]) -> list[Card]:
+    return sorted(cards, key=lambda card: -rooms[card.uuid].size if card.uuid in rooms else 0)
+
+
 def _is_capped(settings: Settings) -> bool:
     return settings.frac is not None or settings.mem is not None or bool(settings.unified)
 
 
 def _asked(settings: Settings, card: Card) -> int | None:
-    """The share in bytes; ``None`` for whatever is free."""
+    """Returns the share in bytes, or None for whatever is free."""
     if settings.frac is None or (settings.frac == 1 and not settings.unified):
         return settings.mem
     return int(settings.frac * (card.total or 0))
 
 
 def _need(settings: Settings, card: Card, machine: Machine) -> int:
-    """The room that the GPU must have. Raises if even an empty GPU would not do."""
+    """Returns the room that the GPU must have. Raises if even an empty GPU would not do."""
     if card.total is None and _is_capped(settings) and settings.mem is None:
         raise ShareError(f"The driver gives no size for {label(card)}. Give the share as mem=.")
     if settings.unified and not machine.can_page:
@@ -126,28 +133,29 @@ def _need(settings: Settings, card: Card, machine: Machine) -> int:
     return need
 
 
-def _fits(need: int, room: Room) -> bool:
-    """Crumbs may shorten a share a little, never by much."""
-    return need <= room.size + min(room.crumbs, need // 50)
+def _fits(need: int, room: Room | None) -> bool:
+    """Returns whether a share may fit. The driver's overhead may shorten it, by 2% at most."""
+    return room is None or need <= room.size + min(room.overhead, need // 50)
 
 
-def _grant(settings: Settings, card: Card, room: Room | None) -> Grant:
-    share = _asked(settings, card)
-    if not _is_capped(settings):
+def _grant(settings: Settings, card: Card, rooms: dict[str, Room]) -> Grant:
+    """Returns the share and the reservation on a GPU that fits."""
+    share, room = _asked(settings, card), rooms.get(card.uuid)
+    if not _is_capped(settings):  # A small reservation makes the next gpu=auto choose another GPU.
         reserve = headroom_of(settings) if settings.gpu and settings.gpu.kind == "auto" else 0
     elif room is None:
         reserve = share or 0
     else:
         reserve = min(share or room.size, room.size)
         share = share if share and settings.unified else reserve
-        if share < smallest_share(settings):
-            raise _not_free(
-                settings, GpuChoice("all"), [(card, smallest_share(settings), room)], {}
-            )
+        if share < (least := smallest_share(settings)):
+            error = _not_free(settings, GpuChoice("all"), [card], {card.uuid: least}, rooms)
+            raise NotFreeError(str(error), error.wanted)
     return Grant(label(card), card.uuid, card.name, card.total, share, reserve)
 
 
 def _check_host(grants: Sequence[Grant], machine: Machine) -> None:
+    """Refuses unified memory that the host could not back, since that can hang a GPU."""
     spill = sum((grant.share or 0) - grant.reserve for grant in grants)
     if machine.host_free is not None and spill > machine.host_free:
         most = min(grant.reserve for grant in grants) + machine.host_free // len(grants)
@@ -159,6 +167,7 @@ def _check_host(grants: Sequence[Grant], machine: Machine) -> None:
 
 
 def _holders(room: Room) -> str:
+    """Returns the first few of those who hold a GPU's memory."""
     more = f"; and {len(room.holders) - 6} more" if len(room.holders) > 6 else ""
     return "; ".join(room.holders[:6]) + more or "the driver does not say who holds the rest"
 
@@ -166,26 +175,28 @@ def _holders(room: Room) -> str:
 def _not_free(
     settings: Settings,
     choice: GpuChoice,
-    short: list[tuple[Card, int, Room]],
+    short: list[Card],
     needs: dict[str, int],
+    rooms: dict[str, Room],
 ) -> NotFreeError:
+    """Returns the refusal for GPUs that are `short` of room, with the largest share that fits."""
     if choice.kind == "auto":
-        short = sorted(short, key=lambda entry: -entry[2].size)
+        short = _freest_first(short, rooms)
         where = "any GPU" if choice.count == 1 else f"each of {choice.count} GPUs"
         # The largest share is set by the best of the GPUs that are still missing.
-        card, need, room = short[(choice.count or 1) - (len(needs) - len(short)) - 1]
+        card = short[(choice.count or 1) - (len(needs) - len(short)) - 1]
+        largest = rooms[card.uuid].size
     else:
-        card, need, room = min(short, key=lambda entry: entry[2].size / (entry[0].total or 1))
-        where = label(card)
-    wanted = f"{format_size(need)} on {where}"
-    largest = room.size if choice.kind == "auto" else min(entry[2].size for entry in short)
+        card = min(short, key=lambda card: rooms[card.uuid].size / (card.total or 1))
+        where, largest = label(card), min(rooms[card.uuid].size for card in short)
+    wanted = f"{format_size(needs[card.uuid])} on {where}"
     if largest // MIB * MIB >= smallest_share(settings):
-        frac = math.floor(100 * room.size / (card.total or 1)) / 100
+        frac = math.floor(100 * rooms[card.uuid].size / (card.total or 1)) / 100
         usable = frac * (card.total or 0) >= smallest_share(settings)
         also = f" or frac={frac:g}" if usable else ""
         fits = f"The largest share that fits is mem={largest // MIB}MiB{also}."
     else:
         fits = "No share fits now."
     lines = [f"There is no room for {wanted}. {fits}"]
-    lines += [f"  {label(card)}: {_holders(room)}." for card, _, room in short[:8]]
+    lines += [f"  {label(card)}: {_holders(rooms[card.uuid])}." for card in short[:8]]
     return NotFreeError("\n".join(lines), wanted, needs)

@@ -12,6 +12,7 @@ import traceback
 
 
 def _start() -> None:
+    """Takes this folder off the path, loads tfalloc_magic by its file, and applies the share."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     inherited = os.environ.pop("PYTHONPATH", "").partition(os.pathsep)[2]

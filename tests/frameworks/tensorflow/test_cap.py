@@ -2,6 +2,10 @@
 
 import pytest
 
+from tests.support.scripts import Forker
+from tfalloc_magic.frameworks.tensorflow._compat import runtime
+from tfalloc_magic.private_names import Attribute, Member
+
 GPUS = "gpus = tf.config.list_physical_devices('GPU')\n"
 V1 = "v1 = tf.compat.v1\nconfig = v1.ConfigProto()\n"
 LIMIT = "tf.config.LogicalDeviceConfiguration(memory_limit={})".format
@@ -40,10 +44,17 @@ BOILERPLATE = {
 SIZES = {
     "odd size": ("24576", "mem=4097MiB", 4097),
     "odd headroom": ("24576", "mem=4GB headroom=601MiB", 4096),
-    "odd card": ("11019", "frac=0.37", 4077),
-    "small share of a large card": ("143155", "frac=0.02", 2863),
+    "odd GPU": ("11019", "frac=0.37", 4077),
+    "small share of a large GPU": ("143155", "frac=0.02", 2863),
     "at once": ("6144", "frac=0.5 growth=off", 3072),
 }
+
+
+@pytest.fixture(scope="module")
+def forker(new_machine, tmp_path_factory):
+    forker = Forker(new_machine().env, lambda: tmp_path_factory.mktemp("fork"))
+    yield forker
+    forker.close()
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +69,7 @@ def filled(forker, new_machine):
         )
     for name, (card, line, _) in SIZES.items():
         runs[name] = forker.start(f"tfalloc({line!r})\ntell(fill())", new_machine(card).env)
-    runs["two cards"] = forker.start(
+    runs["two GPUs"] = forker.start(
         "tfalloc('gpu=1,0 frac=0.25')\ntake(5000)\ntell(fill('GPU:1'))",
         new_machine("6144,24576").env,
     )
@@ -84,8 +95,8 @@ def test_a_filled_share_holds_for_any_size(filled, name):
     assert SIZES[name][2] - 340 < filled[name]().told[0]["0"] <= SIZES[name][2]
 
 
-def test_each_card_has_its_own_cap_in_the_order_named(filled):
-    assert filled["two cards"]().told == [{"1": 500 + 6144 - 768, "0": 500 + 1536 - 768}]
+def test_each_gpu_has_its_own_cap_in_the_order_named(filled):
+    assert filled["two GPUs"]().told == [{"1": 500 + 6144 - 768, "0": 500 + 1536 - 768}]
 
 
 def test_the_users_own_logical_devices_are_kept_within_the_share(filled):
@@ -106,14 +117,14 @@ tell(footprint())"""
     assert forker.run(source, new_machine().env).told == [[3328], {}]
 
 
-def test_code_may_still_hide_the_card(forker, new_machine):
+def test_code_may_still_hide_the_gpu(forker, new_machine):
     for hide in (
         "tf.config.set_visible_devices([], 'GPU')",
         "os.environ['CUDA_VISIBLE_DEVICES'] = '-1'",
     ):
         source = f"""tfalloc('gpu=0 mem=4GB')\n{hide}
-from tfalloc_magic.gpus import registry as board
-tell([float(tf.constant(1.0) + 1), footprint(), len(board.read()[1])])"""
+from tfalloc_magic.gpus import registry
+tell([float(tf.constant(1.0) + 1), footprint(), len(registry.read()[1])])"""
         assert forker.run(source, new_machine().env).told == [[2, {}, 0]]
 
 
@@ -137,7 +148,7 @@ with tf.Graph().as_default(), v1.Session(config=config) as session:
 
 
 @pytest.mark.parametrize("use", ["take(2500)", SESSION], ids=["eager", "session"])
-def test_unified_memory_is_managed_and_exceeds_the_card(forker, new_machine, use):
+def test_unified_memory_is_managed_and_exceeds_the_gpu(forker, new_machine, use):
     source = f"tfalloc('frac=2 unified=on')\n{use}\ntell([footprint(), footprint(managed=True)])"
     plain, managed = forker.run(source, new_machine("2048").env).told[0]
     assert plain == {"0": 500}
@@ -162,25 +173,25 @@ def test_threads_bounds_the_pools(forker, new_machine):
 
 def test_a_worker_is_capped_after_listing_devices_under_the_plans_mask(forker, new_machine):
     source = """
-        from tfalloc_magic.shares import reservations as claims, enforce, plan
+        from tfalloc_magic.shares import reservations, plan
         settings = parse("gpu=1 mem=2GB growth=off")
-        claim = claims.claim_for_worker(settings, on_wait=print, cancelled=bool)
+        claim = reservations.claim_for_worker(settings, on_wait=print, cancelled=bool)
         os.environ["CUDA_VISIBLE_DEVICES"] = claim.plan.mask
         tf.config.list_physical_devices()
-        enforce.enforce(plan.Plan.from_json(claim.plan.to_json()), settings)
+        this_process.apply_plan(plan.Plan.from_json(claim.plan.to_json()), settings)
         take(2)
         tell(footprint())
     """
     assert forker.run(source, new_machine().env).told == [{"1": 500 + 2048 - 768}]
 
 
-def test_allocate_in_a_worker_stays_on_the_workers_card(forker, new_machine):
+def test_allocate_in_a_worker_stays_on_the_workers_gpu(forker, new_machine):
     source = """
         from tfalloc_magic import allocate
-        from tfalloc_magic.shares import reservations as claims, enforce
+        from tfalloc_magic.shares import reservations
         settings = parse("gpu=1 frac=0.75 growth=off")
-        claim = claims.claim_for_worker(settings, on_wait=print, cancelled=bool)
-        enforce.enforce(claim.plan, settings)
+        claim = reservations.claim_for_worker(settings, on_wait=print, cancelled=bool)
+        this_process.apply_plan(claim.plan, settings)
         allocate(0, 0.125)
         take(2)
         tell(footprint())
@@ -189,9 +200,107 @@ def test_allocate_in_a_worker_stays_on_the_workers_card(forker, new_machine):
     assert output.told == [{"1": 500 + 3072 - 768}] and "present worker" in output.notices[0]
 
 
-def test_a_tensorflow_without_the_private_names_is_reported(forker, new_machine):
+NAMES = [name for name, value in vars(runtime).items() if isinstance(value, Member | Attribute)]
+STARTS = {
+    "op": "",
+    "session": "tf.compat.v1.Session()",
+    "device name": "tf.test.gpu_device_name()",
+}
+CAPPED = {"1": 500 + 2048 - 768}
+# The ways to start that a name can affect, beside an op.
+AFFECTS = {"SESSION_INIT": ["session"], "LIST_LOCAL": ["device name"]}
+AFFECTS |= {name: ["session", "device name"] for name in ("CONTEXT", "CONFIG_GETTER")}
+# Without any other name, the cap must still hold for an op.
+VITAL = ("CONFIG", "CONFIG_GETTER")
+
+
+def without(name):
+    """Returns the source that makes a declared name one that TensorFlow does not have."""
+    field = "name" if isinstance(getattr(runtime, name), Attribute) else "path"
+    return f"from {runtime.__name__} import {name}\n{name}.{field} += '_gone'\n"
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("name", "start"), [(name, start) for name in NAMES for start in ["op", *AFFECTS.get(name, [])]]
+)
+def test_a_missing_name_costs_only_its_own_feature(forker, new_machine, name, start):
+    source = f"""{without(name)}tfalloc("gpu=1 mem=2GB growth=off")\n{STARTS[start]}
+take(2)
+tell(footprint())"""
+    output = forker.run(source, new_machine().env)
+    held, notices = output.told[0], "\n".join(output.notices)
+    assert "_gone is missing or has changed" in notices
+    assert list(held) == ["1"]
+    if start == "op" and name not in VITAL:
+        assert held == CAPPED
+    else:
+        assert held == CAPPED or "may not hold" in notices
+
+
+def test_a_changed_signature_costs_only_its_own_feature(forker, new_machine):
     source = """
-        del sys.modules["tensorflow.python.client.device_lib"]._pywrap_device_lib
-        tfalloc("gpu=0 mem=2GB")
+        from tensorflow.python.client.session import BaseSession
+        BaseSession.__init__ = lambda self, target="", graph=None, options=None: None
+        tfalloc("gpu=1 mem=2GB growth=off")
+        take(2)
+        tell(footprint())
     """
-    assert "not built as expected" in forker.run(source, new_machine().env).notices[0]
+    output = forker.run(source, new_machine().env)
+    assert output.told == [CAPPED]
+    assert ["if a Session starts" in notice for notice in output.notices] == [True]
+
+
+def test_a_worker_reports_what_its_fork_server_could_not_patch(forker, new_machine):
+    source = f"""{without("SERVER_INIT")}cap.prepare_fork_server()
+if os.fork():
+    os._exit(os.wait()[1] != 0)
+print("forked", file=sys.stderr)
+from tfalloc_magic.shares.reservations import claim_for_worker
+settings = parse("gpu=1 mem=2GB")
+this_process.apply_plan(claim_for_worker(settings, on_wait=print, cancelled=bool).plan, settings)"""
+    in_worker = forker.run(source, new_machine().env).stderr.partition("forked")[2]
+    assert "if a Server starts" in in_worker
+
+
+def test_installing_the_cap_makes_no_context(forker, new_machine):
+    source = """
+        tfalloc("gpu=1 mem=2GB")
+        tell(sys.modules["tensorflow.python.eager.context"].context_safe() is None)
+    """
+    assert forker.run(source, new_machine().env).told == [True]
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["tfalloc('gpu=1 mem=2GB growth=off')", "this_process.apply_defaults()"],
+    ids=["planned", "deferred"],
+)
+def test_unloading_keeps_a_cap_that_is_not_yet_fixed(forker, new_machine, first):
+    source = f"""
+        from tfalloc_magic.frameworks import patches
+        {first}
+        patches.uninstall()
+        take(2)
+        tell(footprint())
+    """
+    machine = new_machine(TFALLOC_DEFAULTS="gpu=1 mem=2GB growth=off")
+    assert forker.run(source, machine.env).told == [CAPPED]
+
+
+def test_with_no_share_the_patches_are_removed_and_can_come_back(forker, new_machine):
+    source = """
+        from tensorflow.python.eager.context import Context
+        from tfalloc_magic.frameworks import patches
+        state = lambda: (dict(vars(Context)), tf.distribute.Server.__init__)
+        before = state()
+        tfalloc("gpu=0 mem=4GB")
+        this_process.reset()
+        tell(state() == before)
+        patches.uninstall()
+        tell(state() == before)
+        tfalloc("gpu=1 mem=2GB growth=off")
+        take(2)
+        tell(footprint())
+    """
+    assert forker.run(source, new_machine().env).told == [False, True, CAPPED]

@@ -1,23 +1,21 @@
 """Holds TensorFlow to ``loglevel`` where it does not follow its own variable."""
 
-from __future__ import annotations
-
-import ctypes
-import functools
 import logging
-import mmap
 import os
 import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from tfalloc_magic.frameworks.tensorflow._compat.runtime import abseil_level_setter
 from tfalloc_magic.shares.environment import LOG_LEVELS
 
+# The start of a native log line, in TensorFlow's old format or in Abseil's.
 _SEVERITY = re.compile(rb"(?:\d{4}-\d\d-\d\d [\d:.]+: )?([IWE])(?:\d{4} | \S+:\d+\])")
 _BANNER = b"WARNING: All log messages before absl::InitializeLog"
+# Lines that continue a log line, and are shown or dropped with it.
 _SECOND_LINE = re.compile(
     rb"To enable the following instructions|Skipping registering GPU|Your kernel may have been"
     rb"|=== Source Location Trace|\S+\.(cc|h):\d+$|$"
@@ -28,12 +26,12 @@ _HARMLESS = re.compile(
     rb"Unable to register cu\w+ factory|computation placer already registered"
     rb"|Could not find TensorRT"
 )
-_SET_LEVEL = b"14SetMinLogLevelENS0_18LogSeverityAtLeastE\0"
 
 _redirecting = threading.Lock()
 
 
 def _passing(lines: Iterable[bytes], level: str, on_cpu: bool) -> Iterator[bytes]:
+    """Yields the lines to show: log lines at or above the level, and all that is not log."""
     shows = True
     for line in lines:
         if line.startswith(_BANNER) or _HARMLESS.search(line) or (on_cpu and _NO_GPU.search(line)):
@@ -79,23 +77,8 @@ def filtered_native_log(level: str, *, on_cpu: bool = False) -> Iterator[None]:
                 stderr.writelines(held if failed else _passing(held, level, on_cpu))
 
 
-@functools.cache
-def _abseil_setter(folder: str) -> Callable[[int], object] | None:
-    """``absl::SetMinLogLevel``, whose symbol has Abseil's release in it."""
-    with (
-        suppress(OSError, ValueError, AttributeError),
-        open(os.path.join(folder, "libtensorflow_framework.so.2"), "rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as image,
-    ):
-        # The exported names are near the start of the file.
-        if (at := image.find(_SET_LEVEL, 0, 32 << 20)) > 0:
-            symbol = image[image.rfind(b"\0", 0, at) + 1 : at + len(_SET_LEVEL) - 1]
-            return ctypes.CDLL(file.name, mode=os.RTLD_NOLOAD)[symbol.decode()]
-    return None
-
-
 def _set_abseil_log(level: str) -> None:
-    """While moving its log to Abseil, TensorFlow wrote lines there that ignore its variable.
+    """Sets Abseil's level, in the releases whose lines there ignore TensorFlow's variable.
 
     XLA has a copy of Abseil that exports no setter, so its few start-up lines remain.
     """
@@ -103,22 +86,23 @@ def _set_abseil_log(level: str) -> None:
     release = tuple(map(int, re.findall(r"\d+", getattr(tensorflow, "__version__", ""))[:2]))
     if not (tensorflow and tensorflow.__file__ and (2, 15) <= release < (2, 22)):
         return
-    if setter := _abseil_setter(os.path.dirname(tensorflow.__file__)):
+    if setter := abseil_level_setter(os.path.dirname(tensorflow.__file__)):
         setter(LOG_LEVELS.index(level))
 
 
 _levels_before: dict[str, int] = {}
+"""The level that each Python logger had before `set_loggers` changed it."""
 
 
-def set_loggers(level: str, asked: bool) -> None:
+def set_loggers(level: str, given: bool) -> None:
     """Quietens or restores the loggers that the variable misses. Call it after the import.
 
-    Python's loggers follow only a level that was `asked` for with ``loglevel``: the user's own
+    Python's loggers follow only a level that was `given` with ``loglevel``: the user's own
     variable leaves them alone, as it does anywhere else.
     """
     _set_abseil_log(level)
     threshold = {"error": logging.ERROR, "off": logging.CRITICAL}.get(level)
-    if threshold is None or not asked:
+    if threshold is None or not given:
         while _levels_before:
             name, before = _levels_before.popitem()
             logging.getLogger(name).setLevel(before)

@@ -4,8 +4,6 @@ The cap is a logical device's ``memory_limit``: ``per_process_gpu_memory_fractio
 are lost without a word once the allocator has grown.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +15,7 @@ _STEP = GRANULE // MIB
 
 
 def allocator_warning(plan: Plan, config: Any = None) -> str | None:
+    """Returns a warning if the user has chosen an allocator that ignores the plan's cap."""
     allocator = os.environ.get("TF_GPU_ALLOCATOR", "")
     if allocator in ("cuda_malloc", "cuda_malloc_async", "memory_guard"):
         cause, cure = f"TF_GPU_ALLOCATOR={allocator}", "Unset it"
@@ -35,15 +34,17 @@ def allocator_warning(plan: Plan, config: Any = None) -> str | None:
 
 
 def rewrite(config: Any, plan: Plan, positions: Sequence[int]) -> list[str]:
-    """Changes `config` in place, and returns what the user should be told.
+    """Confines `config` to the plan's GPUs and cap, and returns what the user should be told.
 
-    `positions` has TensorFlow's number for each of the plan's GPUs.
+    What the user's code has chosen stays where it fits within the plan: fewer GPUs, their order,
+    smaller limits, several logical devices. `positions` has TensorFlow's number for each of the
+    plan's GPUs.
     """
     options, notices = config.gpu_options, []
     grants = dict(zip(positions, plan.grants, strict=False))
     words = options.visible_device_list.split(",") if options.visible_device_list else []
     asked = [int(word) for word in words if word.strip().isdigit()]
-    theirs = dict(zip(asked or positions, options.experimental.virtual_devices, strict=False))
+    own_devices = dict(zip(asked or positions, options.experimental.virtual_devices, strict=False))
     # The order is the user's, unless the list is just TensorFlow's default.
     order = positions if asked == sorted(asked) else asked
     visible = [position for position in order if position in grants and position in asked]
@@ -53,14 +54,14 @@ def rewrite(config: Any, plan: Plan, positions: Sequence[int]) -> list[str]:
             f"outside the settings. In force: {plan.describe(note=False)}"
         )
     visible = visible or list(grants)
-    if not theirs and "GPU" in config.device_count:
+    if not own_devices and "GPU" in config.device_count:
         visible = visible[: config.device_count["GPU"]]
 
     devices = []
     for position in visible:
         device = type(options.experimental).VirtualDevices()
-        if position in theirs:
-            device.CopyFrom(theirs[position])
+        if position in own_devices:
+            device.CopyFrom(own_devices[position])
         if (limit := plan.limit_mib(grants[position])) is not None:
             own = list(device.memory_limit_mb) or _from_fraction(options, grants[position])
             device.memory_limit_mb[:] = _within(own, limit)
@@ -83,12 +84,13 @@ def rewrite(config: Any, plan: Plan, positions: Sequence[int]) -> list[str]:
 
 
 def _from_fraction(options: Any, grant: Grant) -> list[float]:
+    """Returns the limit in MiB that ``per_process_gpu_memory_fraction`` asks for, if any."""
     size = options.per_process_gpu_memory_fraction * (grant.total or 0) / MIB
     return [size] if size > 0 else []
 
 
 def _within(limits: list[float], most: int) -> list[int]:
-    """The user's own limits, in whole granules, scaled down if together they exceed the cap."""
+    """Returns the user's limits in whole granules, scaled down to fit `most`, or else `most`."""
     scale = min(1.0, most / sum(limits)) if sum(limits) > 0 else 1.0
     return [max(_STEP, int(limit * scale) // _STEP * _STEP) for limit in limits] or [most]
 
