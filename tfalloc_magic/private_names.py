@@ -96,6 +96,8 @@ def _names_used_by(owner: Any) -> set[object]:
             names.add(member)
         elif type(member) is FunctionType and (code := getattr(unwrap(member), "__code__", None)):
             names.update(code.co_names, code.co_consts)
+        elif type(member) is type and member.__module__ == owner.__name__:  # A module's own class.
+            names |= _names_used_by(member)
     return names
 
 
