@@ -39,6 +39,3 @@ def register(objects: dict[str, Any]) -> None:
         names = compat.CUSTOM_NAMES if compat.is_keras_3(package) else compat.CUSTOM_NAMES_2
         with optional("a model is saved without the registered names of its classes"):
             names.of(package)().update({value: name for name, value in built.items()})
-
-
-held, adopt = collect, register  # SHIM: use collect and register

@@ -19,9 +19,6 @@ def is_tensorflow_class(cls: type) -> bool:
     )
 
 
-is_foreign = is_tensorflow_class  # SHIM: use is_tensorflow_class
-
-
 def is_small_value(cls: type) -> bool:
     """Returns whether its instances are immutable, and built without starting the context."""
     return cls.__name__ in _SMALL_VALUES and is_tensorflow_class(cls)
