@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from tfalloc_magic.doctor.findings import Finding
 from tfalloc_magic.doctor.probe_runner import ProbeResult
-from tfalloc_magic.shares import reservations
 from tfalloc_magic.shares.gpu_choice import given_cards, label
+from tfalloc_magic.shares.machine import read_machine
 from tfalloc_magic.units import format_size
 
 _CUDA_FIXES = {
@@ -22,7 +22,7 @@ def check_gpus() -> Iterator[Finding]:
 
     The last finding is a problem exactly if this process has no GPU.
     """
-    machine = reservations.survey()
+    machine = read_machine()
     snapshot, mask = machine.snapshot, machine.mask
     if snapshot.error or not snapshot.cards:
         problem, _, remedy = (snapshot.error or "The driver finds no GPU.").partition(". ")

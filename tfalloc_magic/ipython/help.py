@@ -15,7 +15,6 @@ ACTIONS = {
 }
 """The words that `%tfalloc` takes in place of settings, with their help."""
 _ACTIONS_HELP = "\n".join(f"  {name:<9} {text}" for name, text in ACTIONS.items())
-FOR_KERNEL, FOR_CELLS = Scope.KERNEL.keys, Scope.CELL.keys  # SHIM: use Scope
 
 TFALLOC = f"""Choose the GPU and the share of this kernel, and the defaults of its isolated cells.
 
