@@ -1,10 +1,8 @@
-"""What a snapshot costs: beside nvitop, gpustat and nvidia-smi, and as the machine grows.
+"""Measures what a snapshot costs: beside nvitop, gpustat and nvidia-smi, and as the machine grows.
 
 Each tool is timed in a process of its own, since importing nvitop patches the NVML bindings. With
-no real card the simulated driver stands in, and the rows say so.
+no real GPU the simulated driver stands in, and the rows say so.
 """
-
-from __future__ import annotations
 
 import contextlib
 import os
@@ -43,7 +41,7 @@ for _ in range(12):
     sample()
 print(100 * (time.process_time() - cpu) / (time.monotonic() - wall))
 """
-# A card with nobody on it would flatter every tool.
+# A GPU with nobody on it would flatter every tool.
 OCCUPY = """
 import ctypes, sys
 cuda = ctypes.CDLL("libcuda.so.1")
@@ -54,11 +52,13 @@ sys.stdin.read()
 
 
 def figure(source: str, env: dict[str, str]) -> float:
+    """Runs the source in a process of its own, and returns the number that it prints."""
     return float(subprocess.check_output([sys.executable, "-c", source], env=env, cwd=ROOT))
 
 
 @contextlib.contextmanager
-def simulated(cards: int) -> Iterator[dict[str, str]]:
+def simulated(gpus: int) -> Iterator[dict[str, str]]:
+    """Yields the environment of a machine with this many simulated GPUs."""
     with tempfile.TemporaryDirectory() as folder:
         env = {**os.environ, "PYTHON": sys.executable}
         subprocess.check_output(["sh", ROOT / "tests/gpusim/build", folder], env=env)
@@ -67,11 +67,12 @@ def simulated(cards: int) -> Iterator[dict[str, str]]:
             **env,
             "LD_LIBRARY_PATH": folder,
             "GPUSIM_DIR": f"{folder}/ledger",
-            "GPUSIM_CARDS": ",".join(["81920"] * cards),
+            "GPUSIM_CARDS": ",".join(["81920"] * gpus),
         }
 
 
-def beside_peers(env: dict[str, str], card: str) -> Iterator[Row]:
+def beside_peers(env: dict[str, str], gpu: str) -> Iterator[Row]:
+    """Yields our time for a snapshot beside each installed tool's, then our share of a core."""
     real = "GPUSIM_DIR" not in env
     peers = {name: source for name, source in PEERS.items() if find_spec(name)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -82,40 +83,44 @@ def beside_peers(env: dict[str, str], card: str) -> Iterator[Row]:
         goal, met = ("at most 2 ms", ours <= 2) if real else ("", None)
         for name, source in {**peers, **({"nvidia-smi": NVIDIA_SMI} if real else {})}.items():
             theirs = figure(source + LATENCY, env)
-            yield Row(f"A snapshot of {card}", ours, theirs, name, "ms", goal, met)
+            yield Row(f"A snapshot of {gpu}", ours, theirs, name, "ms", goal, met)
         share = figure(OURS + CORE_SHARE, env)
         name = next(iter(peers), "a whole core")
         theirs = figure(peers[name] + CORE_SHARE, env) if peers else 100
-        what = f"One sample a second of {card}"
+        what = f"One sample a second of {gpu}"
         yield Row(what, share, theirs, name, "% of a core", "under 1%", share < 1)
 
 
-def crowded(cards: int, processes: int) -> float:
-    """Real processes with the driver loaded, so that each is looked up in full."""
-    with simulated(cards) as env, contextlib.ExitStack() as stack:
+def crowded(gpus: int, processes: int) -> float:
+    """Returns the milliseconds of a snapshot of a crowded machine.
+
+    The processes are real and have the driver loaded, so that each is looked up in full.
+    """
+    with simulated(gpus) as env, contextlib.ExitStack() as stack:
         loaded = {**env, "LD_PRELOAD": "libcuda.so.1"}
         for number in range(processes):
             process = stack.enter_context(subprocess.Popen(["sleep", "600"], env=loaded))
             stack.callback(process.kill)
-            with open(f"{env['GPUSIM_DIR']}/others.{number % cards}", "a") as users:
+            with open(f"{env['GPUSIM_DIR']}/others.{number % gpus}", "a") as users:
                 print(process.pid, 1 << 30, file=users)
         return figure(OURS + LATENCY, env)
 
 
 def measure() -> list[Row]:
+    """Returns the table's rows: on real GPUs if there are any, and on simulated ones."""
     rows: list[Row] = []
     if shutil.which("nvidia-smi") and (
         count := subprocess.getoutput("nvidia-smi -L").count("UUID: GPU-")
     ):
-        rows += beside_peers(dict(os.environ), "a real card" if count == 1 else f"{count} cards")
+        rows += beside_peers(dict(os.environ), "a real GPU" if count == 1 else f"{count} GPUs")
     if not shutil.which("gcc"):
-        print("monitor: the rows on simulated cards need gcc", file=sys.stderr)
+        print("monitor: the rows on simulated GPUs need gcc", file=sys.stderr)
         return rows
     if not rows:
         with simulated(1) as env:
-            rows += beside_peers(env, "a simulated card")
+            rows += beside_peers(env, "a simulated GPU")
     small, large = crowded(1, 50), crowded(8, 500)
-    what, baseline = "A snapshot of 8 simulated cards and 500 processes", "1 card and 50 processes"
+    what, baseline = "A snapshot of 8 simulated GPUs and 500 processes", "1 GPU and 50 processes"
     # Linear is 10 times; the rest allows for noise between the two runs.
     return [
         *rows,

@@ -19,13 +19,7 @@ def driver(machine):
     return Driver(machine)
 
 
-@pytest.fixture
-def probe(machine):
-    with Probe(machine.env) as probe:
-        yield probe
-
-
-def test_a_card_has_its_memory_sensors_and_processes(machine, driver, probe):
+def test_a_gpu_has_its_memory_sensors_and_processes(machine, driver, probe):
     driver.load(1, 80)
     with holder(machine, 100, 1) as small, holder(machine, 2000, 1) as large:
         snapshot = probe.snapshot()
@@ -39,7 +33,7 @@ def test_a_card_has_its_memory_sensors_and_processes(machine, driver, probe):
     assert held == [(large.pid, 2500 * MIB), (small.pid, 600 * MIB)]
 
 
-def test_a_card_in_mig_mode_appears_as_its_slices(new_machine):
+def test_a_gpu_in_mig_mode_appears_as_its_slices(new_machine):
     machine = new_machine("40960:A100/10240/20480,6144")
     second = uuid(slice_id(0, 1))
     with (
@@ -104,7 +98,7 @@ def test_a_pid_that_is_listed_twice_is_not_summed(machine, probe):
 
 
 @pytest.mark.parametrize("seen_before", [False, True])
-def test_a_lost_card_does_not_hide_the_others(driver, probe, seen_before):
+def test_a_lost_gpu_does_not_hide_the_others(driver, probe, seen_before):
     if seen_before:
         probe.snapshot()
     driver.lose(0)

@@ -20,14 +20,14 @@ os.read(ready, 1)
 """
 
 
-def on_card(probe, index=0):
+def on_gpu(probe, index=0):
     return {process.pid: process for process in probe.snapshot().cards[index].processes}
 
 
 def test_a_plain_process_has_a_user_a_command_and_an_age(machine, probe):
     before = time.time()
     with holder(machine, 100, env={"JPY_SESSION_NAME": None}) as started:
-        process = on_card(probe)[started.pid]
+        process = on_gpu(probe)[started.pid]
     assert process.user == getpass.getuser()
     assert "python" in process.command
     assert "libcuda" in process.command
@@ -40,7 +40,7 @@ def test_a_kernel_and_its_fork_belong_to_its_notebook(machine, probe, new_kernel
     kernel = new_kernel(env={**machine.env, "JPY_SESSION_NAME": "/notebooks/a.ipynb"}, load=False)
     kernel.ok(FORK)
     kernel.ok(hold(100))
-    found = {pid: (p.role, p.kernel, p.notebook) for pid, p in on_card(probe).items()}
+    found = {pid: (p.role, p.kernel, p.notebook) for pid, p in on_gpu(probe).items()}
     assert found == {
         kernel.pid: ("kernel", kernel.pid, "/notebooks/a.ipynb"),
         kernel.eval("child"): ("child", kernel.pid, "/notebooks/a.ipynb"),
@@ -62,7 +62,7 @@ def test_a_label_gives_a_worker_its_role_cell_and_share(machine, probe):
 def test_a_label_cannot_give_a_process_to_a_stranger(machine, probe):
     post = POST + f"posted = Posting(Label(os.getpid(), 'worker', {probe.pid}))"
     with holder(machine, 100, then=post) as process:
-        assert on_card(probe)[process.pid].kernel is None
+        assert on_gpu(probe)[process.pid].kernel is None
 
 
 def test_reservations_and_the_queue_are_shown(machine, probe):
@@ -107,7 +107,7 @@ def test_the_arguments_of_another_user_are_not_shown(machine, probe, tmp_path):
         then = ""
         probe.run(f"os.getuid = lambda: {os.getuid() + 1}")
     with holder(machine, 100, then=then, arguments=arguments) as started:
-        process = on_card(probe)[started.pid]
+        process = on_gpu(probe)[started.pid]
     assert process.user
     assert process.command.startswith("python")
     assert " " not in process.command
@@ -116,7 +116,7 @@ def test_the_arguments_of_another_user_are_not_shown(machine, probe, tmp_path):
 
 def test_text_that_is_not_utf8_can_be_encoded(machine, probe):
     with holder(machine, 100, env={"JPY_SESSION_NAME": os.fsdecode(b"caf\xe9.ipynb")}) as process:
-        assert on_card(probe)[process.pid].notebook == "caf?.ipynb"
+        assert on_gpu(probe)[process.pid].notebook == "caf?.ipynb"
 
 
 @pytest.mark.core

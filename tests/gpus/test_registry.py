@@ -1,22 +1,40 @@
+import re
+from pathlib import Path
 from uuid import uuid4
 
 from tests.support.scripts import run
+from tfalloc_magic.gpus.registry import Label, Posting, Reservation, turn
 
 
 def test_the_largest_entries_fit_in_a_name_and_read_back():
     source = """
         from dataclasses import astuple
-        from tfalloc_magic.gpus import registry as board
+        from tfalloc_magic.gpus import registry
         uuid = "MIG-" + "0123456789abcdef0123-" + "f" * 15
         entries = [
-            board.Reservation(4_194_304, uuid, 2**40, "waiting", 4_194_303, 2**58, 10**8),
-            board.Label(4_194_304, "template", 4_194_303, 10**6, 2 * 10**9),
+            registry.Reservation(4_194_304, uuid, 2**40, "waiting", 4_194_303, 2**58, 10**8),
+            registry.Label(4_194_304, "template", 4_194_303, 10**6, 2 * 10**9),
         ]
-        postings = [board.Posting(entry) for entry in entries]
-        labels, reservations = board.read()
+        postings = [registry.Posting(entry) for entry in entries]
+        labels, reservations = registry.read()
         tell([astuple(e) for e in reservations + labels] == [astuple(e) for e in entries])
         for posting in postings:
             posting.withdraw()
-        tell(board.read())
+        tell(registry.read())
     """
     assert run(source, {"_TFALLOC_REGISTRY": uuid4().hex[:6]}).told == [True, [[], []]]
+
+
+def test_the_names_are_those_that_other_releases_read(monkeypatch):
+    suffix = uuid4().hex[:6]
+    monkeypatch.setenv("_TFALLOC_REGISTRY", suffix)
+    states = ("held", "waiting", "chosen")
+    entries = [Reservation(100, "GPU-ab", 2**30, state, 99, 1295, 37) for state in states]
+    postings = [Posting(entry) for entry in (*entries, Label(100, "kept", 99, 3, 1234))]
+    with turn():
+        names = re.findall(rf"@tfalloc1{suffix}/(\S+)", Path("/proc/net/unix").read_text("latin-1"))
+    for posting in postings:
+        posting.withdraw()
+    label, *others = sorted(set(names))
+    assert re.fullmatch("L/100/kept/99/3/1234/[0-9a-z]+", label)
+    assert others == [*(f"R{state}/2s/hra0hs/2r/zz/11/GPU-ab" for state in "chw"), "turn"]

@@ -14,7 +14,7 @@ def test_a_snapshot_is_public_and_loads_no_tensorflow_and_no_cuda(probe):
     assert not probe.eval("'libcuda' in open('/proc/self/maps').read()")
 
 
-def test_memory_of_sums_the_given_processes_over_all_cards(machine, probe):
+def test_memory_of_sums_the_given_processes_over_all_gpus(machine, probe):
     with holder(machine, 100) as a, holder(machine, 200, 1) as b, holder(machine, 400):
         assert probe.eval(f"memory_of([{a.pid}, {b.pid}])") == 1300 * MIB
         assert probe.eval(f"memory_of([{os.getpid()}])") == 0

@@ -16,6 +16,8 @@ while line := sys.stdin.readline():
 
 
 class Probe(subprocess.Popen):
+    """A process that has imported the sampler, and evaluates what it is sent."""
+
     def __init__(self, env):
         super().__init__(
             [sys.executable, "-c", SOURCE],
@@ -25,11 +27,13 @@ class Probe(subprocess.Popen):
         )
 
     def eval(self, expression):
+        """Returns the value of a one-line expression."""
         self.stdin.write(f"{expression}\n".encode())
         self.stdin.flush()
         return pickle.load(self.stdout)
 
     def run(self, source):
+        """Runs statements, whose names stay for later calls."""
         self.eval(f"exec({source!r}, globals())")
 
     def snapshot(self):

@@ -1,9 +1,8 @@
-"""The frozen picture of the machine that every view and every plan starts from.
+"""Defines a snapshot of the machine, which every view and every plan starts from.
 
 Sizes are bytes, and times are seconds since the epoch. A figure that is not known is ``None``.
+Users get these classes from `tfalloc_magic.snapshot()`, so their fields are public.
 """
-
-from __future__ import annotations
 
 import time
 from collections.abc import Mapping
@@ -16,12 +15,14 @@ class Process:
 
     pid: int
     memory: int | None
+    """What it holds on this GPU."""
     user: str | None = None
     command: str | None = None
     """For another user's process, only the program's name."""
     notebook: str | None = None
+    """The path of the notebook that it works for."""
     started: float | None = None
-    """``None`` if the process is not ours to see."""
+    """When it started; ``None`` if it is in another container, or hidden from this user."""
     role: str | None = None
     """kernel, worker, kept, task, template, spare, or child (any other process of a notebook)."""
     kernel: int | None = None
@@ -29,15 +30,17 @@ class Process:
     cell: int | None = None
     """The execution count of the cell that a worker runs."""
     share: int | None = None
+    """What it has reserved on this GPU, or waits for."""
     release_at: float | None = None
     """When an idle kept worker will be released."""
     host_memory: int | None = None
-    """Resident memory."""
+    """Its resident memory on the host."""
     unknown: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Why a field is ``None``, by its name."""
 
     @property
     def age(self) -> float | None:
+        """The seconds since it started."""
         return None if self.started is None else max(0.0, time.time() - self.started)
 
 
@@ -46,7 +49,7 @@ class Card:
     """A whole GPU, or one MIG slice. A GPU in MIG mode appears only as its slices."""
 
     index: int
-    """As nvidia-smi counts. A slice has its parent's index."""
+    """The GPU's number, as nvidia-smi counts. A slice has its parent's index."""
     uuid: str
     """Empty if the GPU has never answered."""
     name: str
@@ -55,21 +58,21 @@ class Card:
     used: int | None = None
     free: int | None = None
     processes: tuple[Process, ...] = ()
-    """Largest first."""
+    """The processes that hold memory on it, largest first."""
     mig_index: int | None = None
     """The slice's number on its GPU; ``None`` for a whole GPU."""
     compute_capability: tuple[int, int] | None = None
     error: str | None = None
     """Why the GPU does not answer."""
     utilization: int | None = None
-    """Percent."""
+    """The load, in percent."""
     temperature: int | None = None
-    """Degrees Celsius. A slice has its parent's temperature and power."""
+    """In degrees Celsius. A slice has its parent's temperature and power."""
     power: float | None = None
-    """Watts."""
+    """In watts, as is the limit."""
     power_limit: float | None = None
     reserved: tuple[Process, ...] = ()
-    """Processes that were promised a ``share`` and are not on the GPU yet."""
+    """Processes that have reserved a ``share`` and are not on the GPU yet."""
     waiting: tuple[Process, ...] = ()
     """Processes that queue for a ``share``, in order of arrival."""
     unknown: Mapping[str, str] = field(default_factory=dict, hash=False)
@@ -77,7 +80,7 @@ class Card:
 
     @property
     def unattributed(self) -> int | None:
-        """Memory in use that the driver puts down to no process."""
+        """The memory in use that the driver attributes to no process."""
         if self.used is None:
             return None
         return max(0, self.used - sum(process.memory or 0 for process in self.processes))
@@ -96,6 +99,8 @@ class Host:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The machine's GPUs and host memory at one moment."""
+
     cards: tuple[Card, ...] = ()
     error: str | None = None
     """Why there is no driver to ask."""

@@ -5,8 +5,6 @@ Untitled.ipynb. So the server keeps the present path in a file beside the kernel
 file, in the user's private runtime folder.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Mapping
@@ -15,22 +13,23 @@ _SUFFIX = ".notebook"
 
 
 def path_of(connection_file: str) -> str | None:
+    """Returns the path that a server has published for the kernel with this connection file."""
     try:
         # Without O_NONBLOCK, a pipe of that name would stop every view.
-        with open(os.open(connection_file + _SUFFIX, os.O_RDONLY | os.O_NONBLOCK), "rb") as note:
-            return (note.read(4096) or b"").decode(errors="replace") or None
+        with open(os.open(connection_file + _SUFFIX, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return (file.read(4096) or b"").decode(errors="replace") or None
     except OSError:
         return None
 
 
 class Publisher:
-    """Owns the files of one server."""
+    """The writer of one server's files, which also removes those of kernels that have ended."""
 
     def __init__(self) -> None:
         self._written: dict[str, str] = {}
 
     def publish(self, paths: Mapping[str, str]) -> None:
-        """``paths`` has every notebook's path by its kernel's connection file."""
+        """Makes the files match `paths`, every notebook's path by its kernel's connection file."""
         for connection_file in self._written.keys() - paths.keys():
             with contextlib.suppress(OSError):
                 os.unlink(connection_file + _SUFFIX)
@@ -38,7 +37,7 @@ class Publisher:
             flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
             with (
                 contextlib.suppress(OSError),
-                open(os.open(connection_file + _SUFFIX, flags, 0o600), "wb") as note,
+                open(os.open(connection_file + _SUFFIX, flags, 0o600), "wb") as file,
             ):
-                note.write(os.fsencode(path))
+                file.write(os.fsencode(path))
         self._written = dict(paths)

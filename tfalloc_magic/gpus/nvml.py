@@ -1,12 +1,10 @@
-"""The one gateway to NVML. It opens on first use, and again after an outage.
+"""Reads the GPUs' figures from NVML, the library behind nvidia-smi.
 
+This is the only module that calls NVML. It connects on first use, and again after an outage.
 Errors are caught for each GPU and each field, and become ``None`` with a reason.
 """
 
-from __future__ import annotations
-
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -19,8 +17,9 @@ from tfalloc_magic.gpus.model import Card, Process, Snapshot
 
 # A library that is older than the bindings raises the second, which is not an NVMLError.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
-_NOT_AVAILABLE = 2**64 - 1
+_NOT_AVAILABLE = 2**64 - 1  # What NVML puts in a size that it does not know.
 
+# Why NVML as a whole does not answer, by its error code.
 _DRIVER_FAULTS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
         "No NVIDIA driver is installed (libnvidia-ml.so.1 was not found)."
@@ -37,6 +36,7 @@ _DRIVER_FAULTS = {
         "This user has no permission to use the NVIDIA driver. Check access to /dev/nvidia*."
     ),
 }
+# Why one GPU, or one of its fields, has no figure.
 _REASONS = {
     pynvml.NVML_ERROR_NOT_SUPPORTED: "not supported by this GPU",
     pynvml.NVML_ERROR_NO_PERMISSION: "no permission to ask the driver",
@@ -47,6 +47,7 @@ _NO_PROCESS_MEMORY = {"memory": "the driver gives no figure for each process (as
 
 
 def _code(error: Exception) -> int | None:
+    """Returns NVML's error code, which a mismatch of the library and its bindings lacks."""
     return getattr(error, "value", None)
 
 
@@ -55,30 +56,29 @@ def _reason(error: Exception) -> str:
 
 
 def _text(value: str | bytes) -> str:
+    """Returns a name as text. Older bindings give bytes."""
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-class _Questions:
-    """Asks about one GPU, and keeps the reason for each missing answer."""
+def _ask(query: Callable[[Any], Any], handle: Any, unknown: dict[str, str], *fields: str) -> Any:
+    """Returns the answer to a query, or `None` with the reason in `unknown` for each of `fields`.
 
-    def __init__(self) -> None:
-        self.unknown: dict[str, str] = {}
-
-    def ask(self, fields: str, query: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return query(*arguments)
-        except _ERRORS as error:
-            if _code(error) == pynvml.NVML_ERROR_GPU_IS_LOST:
-                raise
-            self.unknown.update(dict.fromkeys(fields.split(), _reason(error)))
-            return None
+    A lost GPU raises instead, since that concerns the whole GPU and not one field.
+    """
+    try:
+        return query(handle)
+    except _ERRORS as error:
+        if _code(error) == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+        unknown.update(dict.fromkeys(fields, _reason(error)))
+        return None
 
 
 def _memory(handle: Any) -> tuple[int, int, int]:
-    """Total, used and free. Version 1, all that old drivers have, counts their reserve as used."""
+    """Returns the total, used and free bytes, without the driver's own reserve if it can."""
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
-    except _ERRORS:
+    except _ERRORS:  # An old driver has only version 1, which counts the reserve as used.
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
     if not memory.total or _NOT_AVAILABLE in (memory.total, memory.used, memory.free):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -86,7 +86,11 @@ def _memory(handle: Any) -> tuple[int, int, int]:
 
 
 def _processes(handle: Any) -> tuple[Process, ...]:
-    """A process can be in several lists, each with its whole figure, so they are not summed."""
+    """Returns the processes on a GPU, largest first.
+
+    NVML has three lists. A process can be in several, each with its whole figure, so the figures
+    are not summed.
+    """
     listed = list(pynvml.nvmlDeviceGetComputeRunningProcesses(handle))
     for query in (
         pynvml.nvmlDeviceGetGraphicsRunningProcesses,
@@ -107,7 +111,7 @@ def _processes(handle: Any) -> tuple[Process, ...]:
 
 
 def _slices(handle: Any) -> Iterator[tuple[int, Any]]:
-    """Numbered as nvidia-smi numbers them: without the gaps between NVML's slots."""
+    """Yields each MIG slice's number and handle. Like nvidia-smi, it skips NVML's empty slots."""
     number = 0
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         try:
@@ -125,58 +129,43 @@ def _in_mig_mode(handle: Any) -> bool:
         return False
 
 
-def _utilization(handle: Any) -> int:
-    return int(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
-
-
-def _temperature(handle: Any) -> int:
-    return int(pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU))
-
-
-def _watts(query: Callable[[Any], int], handle: Any) -> float:
-    return query(handle) / 1000
+# The query for each of a `Card`'s sensor fields. NVML counts power in milliwatts.
+_SENSORS: dict[str, Callable[[Any], float]] = {
+    "temperature": lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
+    "power": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    "power_limit": lambda gpu: pynvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000,
+    "utilization": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+}
 
 
 def _identify(index: int, handle: Any, parent: Any) -> Card:
-    ask = _Questions().ask
-    capability = ask("", pynvml.nvmlDeviceGetCudaComputeCapability, parent)
+    """Returns what never changes about a GPU or slice. A whole GPU is its own `parent`."""
+    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, parent, {})
     return Card(
         index,
         uuid=_text(pynvml.nvmlDeviceGetUUID(handle)),
-        name=_text(ask("", pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"),
+        name=_text(_ask(pynvml.nvmlDeviceGetName, handle, {}) or "NVIDIA GPU"),
         compute_capability=tuple(capability) if capability else None,
     )
 
 
 def _measure(card: Card, handle: Any, parent: Any, sensors: bool) -> Card:
-    questions = _Questions()
-    ask = questions.ask
-    total, used, free = ask("total used free", _memory, handle) or (None, None, None)
-    processes = ask("processes", _processes, handle) or ()
-    readings: dict[str, Any] = {}
-    if sensors:
-        queries: dict[str, Callable[[Any], float]] = {
-            "temperature": _temperature,
-            "power": functools.partial(_watts, pynvml.nvmlDeviceGetPowerUsage),
-            "power_limit": functools.partial(_watts, pynvml.nvmlDeviceGetEnforcedPowerLimit),
-        }
-        if card.mig_index is None:
-            queries["utilization"] = _utilization
+    """Returns `card` with its present figures. A slice's sensors are those of its `parent`."""
+    unknown: dict[str, str] = {}
+    sizes = ("total", "used", "free")
+    figures = dict(zip(sizes, _ask(_memory, handle, unknown, *sizes) or (), strict=False))
+    figures["processes"] = _ask(_processes, handle, unknown, "processes") or ()
+    for name, query in _SENSORS.items() if sensors else ():
+        if name == "utilization" and card.mig_index is not None:
+            unknown[name] = "the driver has no figure for a MIG slice"
         else:
-            questions.unknown["utilization"] = "the driver has no figure for a MIG slice"
-        readings = {name: ask(name, query, parent) for name, query in queries.items()}
-    return replace(
-        card,
-        total=total,
-        used=used,
-        free=free,
-        processes=processes,
-        unknown=questions.unknown,
-        **readings,
-    )
+            figures[name] = _ask(query, parent, unknown, name)
+    return replace(card, unknown=unknown, **figures)
 
 
 class _Gateway:
+    """This process's connection to NVML, which one thread at a time may use."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._driver: str | None = None
@@ -184,16 +173,18 @@ class _Gateway:
         self._identities: dict[int, Card] = {}
 
     def read(self, sensors: bool) -> Snapshot:
+        """Returns a snapshot without owners. With no driver it has no GPUs, and says why."""
         with self._lock:
             try:
                 count = self._count()
             except _ERRORS as error:
                 why = _DRIVER_FAULTS.get(_code(error))
                 return Snapshot(error=why or f"The NVIDIA driver does not answer: {error}.")
-            cards = tuple(card for index in range(count) for card in self._card(index, sensors))
+            cards = tuple(card for index in range(count) for card in self._cards(index, sensors))
             return Snapshot(cards, driver=self._driver)
 
     def _count(self) -> int:
+        """Returns the number of GPUs, and first connects to NVML if that is needed."""
         if self._open:
             try:
                 return int(pynvml.nvmlDeviceGetCount())
@@ -208,7 +199,8 @@ class _Gateway:
             self._driver = _text(pynvml.nvmlSystemGetDriverVersion())
         return int(pynvml.nvmlDeviceGetCount())
 
-    def _card(self, index: int, sensors: bool) -> list[Card]:
+    def _cards(self, index: int, sensors: bool) -> list[Card]:
+        """Returns one GPU, or its MIG slices. A GPU that fails keeps the name that it had."""
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             if index not in self._identities:
@@ -218,10 +210,8 @@ class _Gateway:
                 return [_measure(whole, handle, handle, sensors)]
             # Slices come and go while the driver runs, so they are identified each time.
             return [
-                _measure(
-                    replace(_identify(index, part, handle), mig_index=n), part, handle, sensors
-                )
-                for n, part in _slices(handle)
+                _measure(replace(_identify(index, mig, handle), mig_index=n), mig, handle, sensors)
+                for n, mig in _slices(handle)
             ] or [replace(whole, error="the GPU is in MIG mode and has no slice that we may use")]
         except _ERRORS as error:
             known = self._identities.get(index) or Card(index, "", "NVIDIA GPU")
@@ -230,9 +220,9 @@ class _Gateway:
 
 _gateway = _Gateway()
 # Another thread may hold the lock at a fork, and the child needs a connection of its own.
-os.register_at_fork(after_in_child=functools.partial(_Gateway.__init__, _gateway))
+os.register_at_fork(after_in_child=lambda: _Gateway.__init__(_gateway))
 
 
 def read(*, sensors: bool) -> Snapshot:
-    """The GPUs, their memory and their pids; with ``sensors``, also load, heat and power."""
+    """Returns the GPUs with their memory and pids; with `sensors`, also load, heat and power."""
     return _gateway.read(sensors)

@@ -1,26 +1,33 @@
 """Gives each pid a name: its user, its notebook, its role and its share."""
 
-from __future__ import annotations
-
 import socket
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import psutil
 
 from tfalloc_magic.gpus import notebooks, registry
 from tfalloc_magic.gpus.model import Card, Host, Process
-from tfalloc_magic.gpus.processes import Facts, ProcessTable, in_host_namespace
+from tfalloc_magic.gpus.processes import ProcessInfo, ProcessTable, in_host_namespace
 
+# Why nothing is known about the owner of a pid, by the fields of `Process` that stay empty.
 _HIDDEN = dict.fromkeys(
     ("user", "command", "notebook", "started"),
     "the process is in another container, or hidden from this user",
 )
 
 
+def _hidden(process: Process) -> Process:
+    return replace(process, unknown={**process.unknown, **_HIDDEN})
+
+
 class Owners:
-    """Joins the process table, the board and a server's kernels (notebook by pid), for a moment."""
+    """Who owns each process at one moment.
+
+    It joins the process table, the registry, and `kernels`: the notebook of each of a server's
+    kernels, by pid. Outside a server that is empty.
+    """
 
     def __init__(self, table: ProcessTable, kernels: Mapping[int, str | None]) -> None:
         self._table = table
@@ -34,7 +41,8 @@ class Owners:
             self._reservations.setdefault((entry.uuid, entry.state), []).append(entry)
         self._posted = {entry.pid for entry in reservations} | set(self._labels)
 
-    def card(self, card: Card) -> Card:
+    def name_card(self, card: Card) -> Card:
+        """Returns the GPU with its processes named, and with those that reserve or wait for it."""
         held = self._reservations.get((card.uuid, "held"), [])
         queued = self._reservations.get((card.uuid, "waiting"), [])
         # Until its worker has started, a worker's reservation has the kernel's pid.
@@ -47,11 +55,11 @@ class Owners:
         processes = tuple(
             self._name(process, shares[process.pid] or None)
             if self._is_local(process.pid)
-            else replace(process, unknown={**process.unknown, **_HIDDEN})
+            else _hidden(process)
             for process in card.processes
         )
         present = {process.pid for process in processes if process.started}
-        # A kernel that is not on the GPU lends its share to its workers: that is one promise.
+        # A kernel that is not on the GPU lends its share to its workers: it is listed only once.
         unused = [(pid, size - lent[pid]) for pid, size in shares.items() if pid not in present]
         unused += [(entry.pid, entry.size) for entry in starting]
         return replace(
@@ -61,11 +69,9 @@ class Owners:
             waiting=tuple(self._name(Process(entry.pid, None), entry.size) for entry in queued),
         )
 
-    def host(self, *, search: bool) -> Host:
-        """``search`` also finds the kernels that have not loaded tfalloc, at a higher cost."""
-        pids = {*self._labels, *self._kernels}
-        if search:
-            pids.update(self._table.kernels())
+    def host(self, other_kernels: Iterable[int]) -> Host:
+        """Returns the host's memory, with every known kernel and worker and `other_kernels`."""
+        pids = {*self._labels, *self._kernels, *other_kernels}
         named = (self._name(Process(pid, None), None) for pid in sorted(pids))
         memory = psutil.virtual_memory()
         return Host(
@@ -76,54 +82,60 @@ class Owners:
         )
 
     def _is_local(self, pid: int) -> bool:
-        """In a container NVML may give the host's pids, which here belong to other processes."""
+        """Returns whether a pid from NVML means the process that has this pid here.
+
+        In a container NVML may give the host's pids, which here belong to other processes.
+        """
         uses_driver = self._table.uses_driver(pid)
-        if uses_driver is None:
+        if uses_driver is None:  # We may not look into another user's process.
             return in_host_namespace() or pid in self._posted
         return uses_driver
 
-    def _is_kernel(self, facts: Facts) -> bool:
-        pid = facts.process.pid
-        if label := self._labels.get(pid):
+    def _is_kernel(self, info: ProcessInfo) -> bool:
+        """Returns whether the process is a kernel itself, and not a process that one started."""
+        if label := self._labels.get(info.pid):
             return label.role == "kernel"
-        if pid in self._kernels:
+        if info.pid in self._kernels:
             return True
-        parent = self._table.get(facts.parent)
-        return facts.connection_file not in (None, parent and parent.connection_file)
+        # A kernel's fork has the same command line, and so the same connection file.
+        parent = self._table.get(info.parent)
+        return info.connection_file not in (None, parent and parent.connection_file)
 
-    def _notebook(self, line: list[Facts], served: int | None) -> str | None:
-        if served and self._kernels[served]:
-            return self._kernels[served]
+    def _notebook(self, lineage: list[ProcessInfo], server_kernel: int | None) -> str | None:
+        """Returns the notebook's path: from this server, another server, or the environment."""
+        if server_kernel and self._kernels[server_kernel]:
+            return self._kernels[server_kernel]
         # Another user's command must not choose which of our files is read.
-        files = (facts.connection_file for facts in line if facts.connection_file and facts.ours)
-        return next(filter(None, map(notebooks.path_of, files)), line[0].session)
+        files = (info.connection_file for info in lineage if info.connection_file and info.is_ours)
+        return next(filter(None, map(notebooks.path_of, files)), lineage[0].initial_notebook)
 
     def _name(self, process: Process, share: int | None) -> Process:
-        line = self._table.lineage(process.pid)
-        if not line:
-            return replace(process, share=share, unknown={**process.unknown, **_HIDDEN})
-        facts, pids = line[0], [ancestor.process.pid for ancestor in line]
+        """Returns the process with its share, and all that is known about its owner."""
+        lineage = self._table.lineage(process.pid)
+        if not lineage:
+            return _hidden(replace(process, share=share))
+        info, pids = lineage[0], [ancestor.pid for ancestor in lineage]
         label = self._labels.get(process.pid)
-        nearest = next((f.process.pid for f in line if self._is_kernel(f)), None)
+        nearest_kernel = next((each.pid for each in lineage if self._is_kernel(each)), None)
         # A server's kernel may be a wrapper, such as `conda run`, around the real one.
-        served = next((pid for pid in pids if pid in self._kernels), None)
+        server_kernel = next((pid for pid in pids if pid in self._kernels), None)
         # Anyone can post a label, so its owner counts only if that is really an ancestor.
         claimed = label.owner if label and label.owner in pids else None
         role: str | None = None
         if label:
             role = label.role
-        elif nearest:
-            role = "kernel" if nearest == process.pid else "child"
+        elif nearest_kernel:
+            role = "kernel" if nearest_kernel == process.pid else "child"
         return replace(
             process,
-            user=facts.user,
-            command=facts.command,
-            notebook=self._notebook(line, served),
-            started=facts.started,
+            user=info.user,
+            command=info.command,
+            notebook=self._notebook(lineage, server_kernel),
+            started=info.started,
             role=role,
-            kernel=served or nearest or claimed,
+            kernel=server_kernel or nearest_kernel or claimed,
             cell=(label.cell or None) if label else None,
             share=share,
             release_at=(label.release_at or None) if label else None,
-            host_memory=facts.resident(),
+            host_memory=info.resident_memory(),
         )

@@ -1,8 +1,7 @@
-"""What the operating system tells about a process. The slow facts are remembered for a while."""
+"""Asks the operating system about processes, and caches the answers that are slow to get."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import re
@@ -15,45 +14,53 @@ import psutil
 
 _T = TypeVar("_T")
 
-_REMEMBER = 10.0
-_MAX_COMMAND = 400
+_CACHE_SECONDS = 10.0
+_MAX_COMMAND_LENGTH = 400
 _KERNEL_MODULES = {"ipykernel", "ipykernel_launcher", "xpython_launcher"}
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # A constant of Linux.
+# /dev/dxg is the GPU's device under WSL.
 _DRIVER_MAPPING = re.compile(rb"/libcuda\.so|/dev/nvidia|/dev/dxg")
 
 
 @dataclass(frozen=True)
-class Facts:
+class ProcessInfo:
+    """What is known about one process, apart from figures that keep changing."""
+
     process: psutil.Process
+    pid: int
     started: float
     parent: int
-    ours: bool
-    """It runs as this user."""
+    is_ours: bool
+    """Whether it runs as this user."""
     user: str | None
     command: str | None
     connection_file: str | None
     """Set if its command starts a Jupyter kernel, as the command of a kernel's fork also does."""
-    session: str | None
+    initial_notebook: str | None
     """The notebook that the server named at the kernel's start. A rename makes it stale."""
     expires: float
+    """The monotonic time at which this is to be looked up again."""
 
-    def resident(self) -> int | None:
-        """Bytes of host memory; ``None`` once it has ended."""
-        return _permitted(lambda: self.process.memory_info().rss) or None
+    def resident_memory(self) -> int | None:
+        """Returns the bytes of host memory that it uses now, or `None` once it has ended."""
+        return _ask(lambda: self.process.memory_info().rss) or None
 
 
-def _permitted(query: Callable[[], _T]) -> _T | None:
-    with contextlib.suppress(psutil.Error, OSError):
+def _ask(query: Callable[[], _T]) -> _T | None:
+    """Returns the query's answer, or `None` if the process has ended or we may not ask."""
+    try:
         return query()
-    return None
+    except (psutil.Error, OSError):
+        return None
 
 
-def _decodable(text: str) -> str:
-    """Bytes that are not UTF-8 arrive as lone surrogates, which no view could encode."""
+def _encodable(text: str) -> str:
+    """Replaces lone surrogates, which stand for bytes that are not UTF-8 and break encoders."""
     return text.encode(errors="replace").decode()
 
 
 def _connection_file(words: list[str]) -> str | None:
+    """Returns the connection file in a command line, if the command starts a Jupyter kernel."""
     if _KERNEL_MODULES.isdisjoint(os.path.basename(word).removesuffix(".py") for word in words):
         return None
     for word, following in zip(words, [*words[1:], ""], strict=True):
@@ -64,97 +71,104 @@ def _connection_file(words: list[str]) -> str | None:
 
 
 def _command_words(pid: int) -> list[str]:
-    return _permitted(lambda: psutil.Process(pid).cmdline()) or []
+    """Returns a process's command line; nothing if it has ended or is hidden."""
+    return _ask(lambda: psutil.Process(pid).cmdline()) or []
 
 
-def _inspect(process: psutil.Process) -> Facts:
+def _inspect(process: psutil.Process) -> ProcessInfo:
+    """Reads what there is to know about a process, which is the slow part of a snapshot."""
     with process.oneshot():
-        words = _permitted(process.cmdline) or []
-        ours = _permitted(lambda: process.uids().real) == os.getuid()
-        # Arguments can hold secrets, and a process can write them into its first word.
-        command = " ".join(words) if ours and words else _permitted(process.name)
-        session = (_permitted(process.environ) or {}).get("JPY_SESSION_NAME")
-        return Facts(
+        words = _ask(process.cmdline) or []
+        is_ours = _ask(lambda: process.uids().real) == os.getuid()
+        # Another user's process is shown by its program's name alone. Arguments can hold secrets,
+        # and a process can write them even into the first word of its command.
+        command = " ".join(words) if is_ours and words else _ask(process.name)
+        session = (_ask(process.environ) or {}).get("JPY_SESSION_NAME")
+        return ProcessInfo(
             process,
+            process.pid,
             started=process.create_time(),
             parent=process.ppid(),
-            ours=ours,
-            user=_permitted(process.username),
-            command=command and _decodable(command[:_MAX_COMMAND]),
+            is_ours=is_ours,
+            user=_ask(process.username),
+            command=command and _encodable(command[:_MAX_COMMAND_LENGTH]),
             connection_file=_connection_file(words),
-            session=_decodable(session) if session else None,
-            expires=time.monotonic() + _REMEMBER,
+            initial_notebook=_encodable(session) if session else None,
+            expires=time.monotonic() + _CACHE_SECONDS,
         )
 
 
 @functools.cache
 def in_host_namespace() -> bool:
-    return _permitted(lambda: os.readlink("/proc/self/ns/pid")) == _HOST_PID_NAMESPACE
+    """Returns whether this process sees the host's pids, as it does outside a container."""
+    return _ask(lambda: os.readlink("/proc/self/ns/pid")) == _HOST_PID_NAMESPACE
 
 
 def _maps_driver(pid: int) -> bool:
+    """Returns whether the process has the driver's library or device mapped into its memory."""
     with open(f"/proc/{pid}/maps", "rb") as maps:
         return _DRIVER_MAPPING.search(maps.read()) is not None
 
 
 class ProcessTable:
-    """The processes at one moment. It reuses what the table before it found out."""
+    """The processes at one moment. It reuses what the table `before` it found out."""
 
     def __init__(self, before: ProcessTable | None = None) -> None:
-        self._seen: dict[int, Facts | None] = {}
+        self._seen: dict[int, ProcessInfo | None] = {}
         self._driver_users: set[psutil.Process] = set()
-        self._dismissals: dict[int, int] = {}
+        self._non_kernel_checks: dict[int, int] = {}
         self._seen_before = before._seen if before else {}
         self._driver_users_before = before._driver_users if before else set()
-        self._dismissals_before = before._dismissals if before else {}
+        self._non_kernel_checks_before = before._non_kernel_checks if before else {}
 
-    def get(self, pid: int) -> Facts | None:
+    def get(self, pid: int) -> ProcessInfo | None:
+        """Returns the process with this pid, if there is one. Any number may be asked for."""
         if pid not in self._seen:
-            self._seen[pid] = _permitted(lambda: self._look_up(pid)) if 0 < pid < 2**31 else None
+            self._seen[pid] = _ask(lambda: self._look_up(pid)) if 0 < pid < 2**31 else None
         return self._seen[pid]
 
-    def _look_up(self, pid: int) -> Facts:
+    def _look_up(self, pid: int) -> ProcessInfo:
         process = psutil.Process(pid)  # Equal to an older one only if the pid was not reused.
-        known = self._remembered(pid)
+        known = self._cached(pid)
         return known if known and known.process == process else _inspect(process)
 
-    def _remembered(self, pid: int) -> Facts | None:
+    def _cached(self, pid: int) -> ProcessInfo | None:
         known = self._seen_before.get(pid)
         return known if known and known.expires > time.monotonic() else None
 
     def uses_driver(self, pid: int) -> bool | None:
-        """Whether the process has the driver loaded; ``None`` if we may not look."""
-        facts = self.get(pid)
-        if facts is None:
+        """Returns whether the process has the driver loaded, or `None` if we may not look."""
+        info = self.get(pid)
+        if info is None:
             return False
-        loaded = facts.process in self._driver_users_before or _permitted(lambda: _maps_driver(pid))
+        loaded = info.process in self._driver_users_before or _ask(lambda: _maps_driver(pid))
         if loaded:
-            self._driver_users.add(facts.process)
+            self._driver_users.add(info.process)
         return loaded
 
-    def lineage(self, pid: int) -> list[Facts]:
-        """The process, its parent, and so on."""
-        line: dict[int, Facts] = {}
-        while pid not in line and (facts := self.get(pid)):
-            line[pid] = facts
-            inherited = facts is self._seen_before.get(pid)
-            pid = facts.parent
+    def lineage(self, pid: int) -> list[ProcessInfo]:
+        """Returns the process, its parent, and so on up; nothing if it has ended."""
+        lineage: dict[int, ProcessInfo] = {}
+        while pid not in lineage and (info := self.get(pid)):
+            lineage[pid] = info
+            was_cached = info is self._seen_before.get(pid)
+            pid = info.parent
             # If the process is the one that we knew, then so are its ancestors.
-            if inherited and (parent := self._remembered(pid)):
+            if was_cached and (parent := self._cached(pid)):
                 self._seen.setdefault(pid, parent)
-        return list(line.values())
+        return list(lineage.values())
 
-    def kernels(self) -> list[int]:
-        """Every pid with a kernel's command.
+    def find_kernels(self) -> list[int]:
+        """Returns every pid with a kernel's command, whether it has loaded tfalloc or not.
 
         A login node has thousands of processes, so each is looked at only twice: the first look
         may fall between its fork and its exec.
         """
         found = []
         for pid in psutil.pids():
-            dismissals = self._dismissals_before.get(pid, 0)
-            if dismissals < 2 and _connection_file(_command_words(pid)):
+            checks = self._non_kernel_checks_before.get(pid, 0)
+            if checks < 2 and _connection_file(_command_words(pid)):
                 found.append(pid)
             else:
-                self._dismissals[pid] = dismissals + 1
+                self._non_kernel_checks[pid] = checks + 1
         return found

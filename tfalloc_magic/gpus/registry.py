@@ -1,11 +1,16 @@
-"""What tfalloc processes of all users tell each other, as names of Linux abstract sockets.
+"""Lets the tfalloc processes of all users tell each other their roles and reservations.
 
+The registry needs no daemon and no shared file: it is a set of names of Linux abstract sockets.
 A posting is a bound socket that nobody listens on. Its name is the whole message, every user can
 read it in /proc/net/unix, and it vanishes with its process. Postings are advisory: anyone can bind
 any name, so a reader trusts nothing in them beyond their shape.
-"""
 
-from __future__ import annotations
+Users of different releases share a machine, so these names must never change:
+
+    tfalloc1/L/PID/ROLE/OWNER/CELL/RELEASE_AT/TICKET     a `Label`; only TICKET is in base 36
+    tfalloc1/R{h,w,c}/PID/SIZE/OWNER/TICKET/MARK/UUID    a `Reservation`; numbers are in base 36
+    tfalloc1/turn                                        the lock that `turn` takes
+"""
 
 import errno
 import itertools
@@ -17,14 +22,14 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal, cast
+from typing import Literal, cast, get_args
 
 Role = Literal["kernel", "worker", "kept", "task", "template", "spare"]
 
 
 @dataclass(frozen=True)
 class Label:
-    """What a process is."""
+    """An entry that says what a process is, and for whom it works."""
 
     pid: int
     role: Role
@@ -40,13 +45,14 @@ _tickets = itertools.count()
 
 
 def new_ticket() -> int:
-    """A number that sorts by time across processes. Its low bits keep simultaneous ones apart."""
+    """Returns a number that sorts by time across processes, and so gives a place in a queue."""
+    # The low 16 bits keep apart the tickets that are drawn at the same moment.
     return time.monotonic_ns() >> 16 << 16 | (os.getpid() * 251 + next(_tickets)) & 0xFFFF
 
 
 @dataclass(frozen=True)
 class Reservation:
-    """A share of one GPU that a process was promised (``held``) or queues for (``waiting``).
+    """An entry for a share of one GPU, which a process has (``held``) or queues for (``waiting``).
 
     ``chosen`` marks the GPU that ``gpu=auto`` picked for a process that has no share, so that
     others spread out. Its size is only what a CUDA context needs.
@@ -66,11 +72,12 @@ class Reservation:
 
 
 _STATES = {"h": "held", "w": "waiting", "c": "chosen"}
-_open: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    for posted in list(_open):
+    """Closes a forked child's copies of the sockets, which would keep the parent's entries up."""
+    for posted in list(_sockets):
         posted.close()
 
 
@@ -78,44 +85,49 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 def _prefix() -> str:
+    """Returns the start of every name. Tests set the variable to get a registry of their own."""
     return f"tfalloc1{os.environ.get('_TFALLOC_REGISTRY', '')}/"
 
 
-def _digits(number: int) -> str:
-    """Base 36, because a name has room for only 107 bytes."""
+def _base36(number: int) -> str:
+    """Returns a number in base 36, because a name has room for only 107 bytes."""
     rest, digit = divmod(max(number, 0), 36)
-    return (_digits(rest) if rest else "") + "0123456789abcdefghijklmnopqrstuvwxyz"[digit]
+    return (_base36(rest) if rest else "") + "0123456789abcdefghijklmnopqrstuvwxyz"[digit]
 
 
 def _name(entry: Label | Reservation) -> str:
+    """Returns an entry as the name of a socket, without the prefix."""
     if isinstance(entry, Label):
         fields = "/".join(str(value) for value in vars(entry).values())
-        return f"L/{fields}/{_digits(new_ticket())}"
+        # The ticket lets two equal labels be up at once.
+        return f"L/{fields}/{_base36(new_ticket())}"
     numbers = (entry.pid, entry.size, entry.owner, entry.ticket, entry.mark)
-    return f"R{entry.state[0]}/{'/'.join(map(_digits, numbers))}/{entry.uuid}"
+    return f"R{entry.state[0]}/{'/'.join(map(_base36, numbers))}/{entry.uuid}"
 
 
 def _bind(name: str) -> socket.socket | None:
-    """``None`` if another socket has the name."""
+    """Returns a socket with this name, or `None` if another socket has it."""
     bound = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-    _open.add(bound)
+    _sockets.add(bound)
     try:
         bound.bind(f"\0{_prefix()}{name}")
-    except OSError as error:  # Only Linux has abstract sockets; elsewhere the board stays empty.
+    except OSError as error:
         bound.close()
         if error.errno == errno.EADDRINUSE:
             return None
+        # Only Linux has abstract sockets. Elsewhere the registry stays empty, and nobody waits.
     return bound
 
 
 class Posting:
-    """Keeps an entry on the board until it is withdrawn or this process ends."""
+    """An entry that is in the registry until it is withdrawn or this process ends."""
 
     def __init__(self, entry: Label | Reservation) -> None:
         self.entry = entry
         self._socket = _bind(_name(entry))
 
     def withdraw(self) -> None:
+        """Takes the entry out of the registry. It may be called more than once."""
         if self._socket:
             self._socket.close()
 
@@ -127,21 +139,25 @@ class Posting:
         return [self._socket.fileno()]
 
 
+# Only this list keeps the inherited sockets from being collected, and so closed.
 _inherited: list[socket.socket] = []
 
 
 def inherit(descriptors: list[int]) -> None:
-    """Keeps postings from before an ``exec``, and keeps them from this process's children."""
+    """Takes over the postings from before an ``exec``, and hides them from child processes."""
     for descriptor in descriptors:
         _inherited.append(socket.socket(fileno=descriptor))
         _inherited[-1].set_inheritable(False)
-        _open.add(_inherited[-1])
+        _sockets.add(_inherited[-1])
 
 
 @contextmanager
 def turn(patience: float = 1.0) -> Iterator[None]:
-    """Lets one process at a time choose a GPU. Anyone can sit on the name, so after `patience`
-    seconds the caller goes ahead without it, and must not rely on it for safety."""
+    """Lets one process at a time choose a GPU, which saves the others a retry.
+
+    Anyone can hold the lock for ever. So after `patience` seconds the caller goes ahead without
+    it, and must not rely on it for safety.
+    """
     deadline = time.monotonic() + patience
     while not (lock := _bind("turn")) and time.monotonic() < deadline:
         time.sleep(0.003)
@@ -153,14 +169,14 @@ def turn(patience: float = 1.0) -> Iterator[None]:
 
 
 def read() -> tuple[list[Label], list[Reservation]]:
-    """Everything on the board."""
+    """Returns every label and reservation on this machine."""
     try:
         with open("/proc/net/unix", encoding="ascii", errors="replace") as table:
             text = table.read()
     except OSError:
         return [], []
     start, number = f" @{re.escape(_prefix())}", r"(\d{1,18})"
-    roles = "kernel|worker|kept|task|template|spare"
+    roles = "|".join(get_args(Role))
     labels = [
         Label(int(pid), cast(Role, role), int(owner), int(cell), int(release_at))
         for pid, role, owner, cell, release_at in re.findall(

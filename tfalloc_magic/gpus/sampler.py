@@ -1,7 +1,5 @@
 """Takes snapshots. Every function is thread-safe, and none raises for a missing driver."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -14,13 +12,14 @@ from tfalloc_magic.gpus.processes import ProcessTable
 from tfalloc_magic.units import MIB
 
 # An idle GPU shows a few MiB. More than this, with no process listed, is someone's.
-_IDLE = 64 * MIB
+_IDLE_GPU_USE = 64 * MIB
 
+# Each snapshot reuses what the one before it learned about processes.
 _last_table = ProcessTable()
 
 
 def snapshot() -> Snapshot:
-    """The GPUs, the processes on them, and the notebooks that those belong to, right now.
+    """Returns the GPUs, the processes on them, and the notebooks that those belong to.
 
     Sizes are bytes. A figure that is not known is ``None``, and ``unknown`` beside it says why.
     With no driver there are no GPUs, and ``error`` says why.
@@ -29,24 +28,25 @@ def snapshot() -> Snapshot:
 
 
 def snapshot_with(kernels: Mapping[int, str | None]) -> Snapshot:
-    """The snapshot of a server, which knows the notebook of each of its kernels' pids."""
+    """Returns a snapshot for a server, whose `kernels` gives each kernel's notebook by its pid."""
     global _last_table
-    bare = nvml.read(sensors=True)
+    unnamed = nvml.read(sensors=True)
     table = ProcessTable(_last_table)
     owners = Owners(table, kernels)
-    named = tuple(owners.card(card) for card in bare.cards)
-    host = owners.host(search=not named)
+    named = tuple(owners.name_card(card) for card in unnamed.cards)
+    # Only with no GPU do the views list the host's kernels, which makes the search worth its cost.
+    host = owners.host([] if named else table.find_kernels())
     _last_table = table
-    return replace(bare, cards=named, host=host)
+    return replace(unnamed, cards=named, host=host)
 
 
 def cards() -> Snapshot:
-    """Only memory and pids."""
+    """Returns a cheaper snapshot, with only the GPUs' memory and pids."""
     return nvml.read(sensors=False)
 
 
 def memory_of(pids: Iterable[int]) -> int | None:
-    """What these processes hold on all GPUs together; ``None`` if the driver cannot say."""
+    """Returns what these processes hold on all GPUs together; `None` if the driver cannot say."""
     wanted = set(pids)
     answering = [card for card in cards().cards if not card.error]
     listed = [process for card in answering for process in card.processes]
@@ -54,6 +54,6 @@ def memory_of(pids: Iterable[int]) -> int | None:
     if figures:
         return None if None in figures else sum(filter(None, figures))
     # In a container NVML may list the host's pids, or none. Then absence proves nothing.
-    blind = any(not card.processes and (card.used or 0) > _IDLE for card in answering)
-    foreign = listed and not any(psutil.pid_exists(process.pid) for process in listed)
-    return None if not answering or blind or foreign else 0
+    no_pids = any(not card.processes and (card.used or 0) > _IDLE_GPU_USE for card in answering)
+    host_pids = listed and not any(psutil.pid_exists(process.pid) for process in listed)
+    return None if not answering or no_pids or host_pids else 0

@@ -1,7 +1,5 @@
 """Stops or releases a worker by signal, which works while its kernel is busy."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -14,17 +12,18 @@ from tornado.web import HTTPError
 from tfalloc_magic.gpus import registry
 from tfalloc_magic.gpus.processes import ProcessTable
 
-_GRACE = 2.0
+_GRACE_SECONDS = 2.0
 
 
 class _Target:
-    """A process that a reused pid cannot stand in for."""
+    """A process to signal, which cannot be confused with a later one that has the same pid."""
 
     def __init__(self, process: psutil.Process, pidfd: int | None) -> None:
         self._process = process
         self._pidfd = pidfd
 
     def send(self, number: int) -> None:
+        """Sends a signal. A process that has already ended is no error."""
         try:
             if self._pidfd is None:
                 self._process.send_signal(number)  # It compares start times first.
@@ -44,28 +43,31 @@ class _Target:
 
 @contextlib.contextmanager
 def _target(pid: int, started: float, kernels: Collection[int]) -> Iterator[_Target]:
-    """The pidfd is opened before the checks, so it is for the process that passed them."""
+    """Yields the process, if it is the one that the client saw and one of `kernels` started it.
+
+    The pidfd is opened before the checks, so it is for the process that passed them.
+    """
     with contextlib.ExitStack() as stack:
         try:
             pidfd = os.pidfd_open(pid)
             stack.callback(os.close, pidfd)
-        except (OSError, AttributeError):
+        except (OSError, AttributeError):  # The process has ended, or this system has no pidfds.
             pidfd = None
-        line = ProcessTable().lineage(pid)
-        if not line or line[0].started != started:
+        lineage = ProcessTable().lineage(pid)
+        if not lineage or lineage[0].started != started:
             raise HTTPError(410, "That process has already ended.")
         if pid in kernels:
             raise HTTPError(403, "That process is a kernel. Shut it down instead.")
-        if not any(ancestor.process.pid in kernels for ancestor in line):
+        if not any(ancestor.pid in kernels for ancestor in lineage):
             raise HTTPError(403, "That process does not belong to a kernel of this server.")
-        yield _Target(line[0].process, pidfd)
+        yield _Target(lineage[0].process, pidfd)
 
 
 def stop(pid: int, started: float, kernels: Collection[int]) -> None:
     """Asks the process to end, and kills it if it has not after two seconds."""
     with _target(pid, started, kernels) as target:
         target.send(signal.SIGTERM)
-        deadline = time.monotonic() + _GRACE
+        deadline = time.monotonic() + _GRACE_SECONDS
         while not target.has_ended():
             if time.monotonic() > deadline:
                 target.send(signal.SIGKILL)
