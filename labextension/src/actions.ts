@@ -1,12 +1,10 @@
-/** What the sidebar's buttons do. */
+/** Does what the sidebar's buttons ask for. */
 
 import { JupyterFrontEnd } from '@jupyterlab/application';
 import { Dialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
 
-import { IKernel } from './api';
-import { role } from './format';
-import { IHolding } from './holdings';
-import { Monitor } from './model';
+import { Monitor } from './monitor';
+import { IKernel, IProcess, IStop } from './view';
 
 export class Actions {
   constructor(
@@ -14,30 +12,25 @@ export class Actions {
     private readonly monitor: Monitor
   ) {}
 
+  /** Opens the kernel's notebook or console. */
   open({ path, type }: IKernel): Promise<void> {
     const command = type === 'console' ? 'console:open' : 'docmanager:open';
     return this.attempt('Could not open it', () => this.app.commands.execute(command, { path }));
   }
 
-  async stop({ process, owner }: IHolding): Promise<void> {
-    const loss =
-      process.role === 'kept'
-        ? 'Values that it has not handed back are lost.'
-        : 'Its unfinished work is lost.';
-    const body =
-      `${role(process)} (pid ${process.pid}) of ${owner.name} will end. ${loss} ` +
-      'The kernel keeps running.';
-    if (await confirm(`Stop this ${process.role === 'child' ? 'process' : 'worker'}?`, body, 'Stop')) {
+  /** Ends a worker or another child of a kernel, after a confirmation. */
+  async stop(process: IProcess, { question, warning }: IStop): Promise<void> {
+    if (await confirm(question, warning, 'Stop')) {
       await this.attempt('Could not stop it', () => this.monitor.api.act('stop', process));
     }
   }
 
-  /** Nothing is lost, so there is nothing to confirm. */
-  release({ process }: IHolding): Promise<void> {
+  /** Releases a kept worker. Nothing is lost, so there is nothing to confirm. */
+  release(process: IProcess): Promise<void> {
     return this.attempt('Could not release it', () => this.monitor.api.act('release', process));
   }
 
-  /** Through Jupyter's own routes, which close the sessions too. */
+  /** Shuts a kernel down after a confirmation, through its session so that this closes too. */
   async shutDown(kernel: IKernel, name: string): Promise<void> {
     const body = `The kernel of ${name} and its workers will end, and all its variables are lost.`;
     if (await confirm('Shut down this kernel?', body, 'Shut Down')) {
@@ -50,6 +43,7 @@ export class Actions {
     }
   }
 
+  /** Runs an action, shows its failure under `title`, and refreshes the sidebar. */
   private async attempt(title: string, action: () => Promise<unknown>): Promise<void> {
     try {
       await action();
@@ -60,6 +54,7 @@ export class Actions {
   }
 }
 
+/** Asks the user. Cancel is the default, so a stray Enter destroys nothing. */
 async function confirm(title: string, body: string, label: string): Promise<boolean> {
   const buttons = [Dialog.cancelButton(), Dialog.warnButton({ label })];
   return (await showDialog({ title, body, buttons, defaultButton: 0 })).button.accept;

@@ -1,5 +1,8 @@
+/** The icons that JupyterLab does not have. */
+
 import { LabIcon } from '@jupyterlab/ui-components';
 
+/** Makes an icon from an SVG path. JupyterLab's classes give it the theme's colours. */
 function icon(name: string, path: string): LabIcon {
   return new LabIcon({
     name: `tfalloc-magic:${name}`,

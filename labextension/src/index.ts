@@ -1,3 +1,5 @@
+/** The plugin: one `Monitor` polls the server, and the sidebar and the status bar draw it. */
+
 import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from '@jupyterlab/application';
 import { ICommandPalette } from '@jupyterlab/apputils';
 import { ISettingRegistry } from '@jupyterlab/settingregistry';
@@ -5,14 +7,14 @@ import { IStatusBar } from '@jupyterlab/statusbar';
 
 import { Actions } from './actions';
 import { Api } from './api';
-import { Monitor } from './model';
+import { Monitor } from './monitor';
 import { Sidebar } from './sidebar';
 import { StatusItem, followCurrentKernel } from './status';
 
 const PLUGIN = 'tfalloc-magic:plugin';
 const SHOW = 'tfalloc-magic:show';
 
-/** Notebook 7 has no layout restorer and no status bar, so all are optional. */
+/** Adds the views and the command. Notebook 7 lacks some of the services, so all are optional. */
 function activate(
   app: JupyterFrontEnd,
   palette: ICommandPalette | null,
@@ -39,7 +41,7 @@ function activate(
   registry
     ?.load(PLUGIN)
     .then(settings => {
-      const apply = () => monitor.setInterval(settings.get('refreshSeconds').composite as number);
+      const apply = () => monitor.setRefreshSeconds(settings.get('refreshSeconds').composite as number);
       settings.changed.connect(apply);
       apply();
     })

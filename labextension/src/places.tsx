@@ -1,81 +1,68 @@
-/** A card, or the host's memory: its bar, its history and its sensors. */
+/** Draws a GPU, or the host's memory: its bar, its history and its sensors. */
 
 import * as React from 'react';
 
-import { ICard } from './api';
-import { NA, roughDuration, size } from './format';
-import { GREY, IPlace } from './holdings';
-import { ISample } from './model';
+import { ITimedSample } from './monitor';
+import { Text } from './text';
+import { IPlace, ISample } from './view';
 
-export function Place({ place, samples }: { place: IPlace; samples: ISample[] }): JSX.Element {
-  const { card, used, total } = place;
-  const free = card ? card.free : (total ?? 0) - (used ?? 0);
+export function Place({ place, samples }: { place: IPlace; samples: ITimedSample[] }): JSX.Element {
+  const { name, used, total, free, sensors } = place;
   return (
     <li className="tfa-place" aria-label={place.label}>
-      <div className="tfa-line" title={[place.name, card?.uuid].join('\n').trim()}>
+      <div className="tfa-line" title={name.tooltip ?? undefined}>
         <span className="tfa-badge">{place.label}</span>
-        <span className="tfa-grow tfa-clip">{place.name}</span>
+        <span className="tfa-grow tfa-clip">{name.text}</span>
       </div>
-      {card?.error ? (
-        <p className="tfa-error">
-          {NA}: {card.error}
-        </p>
+      {place.error ? (
+        <p className="tfa-error">{place.error}</p>
       ) : (
         <>
-          <div className="tfa-line tfa-wrap" title={card?.unknown['used']}>
-            <span className="tfa-used">{size(used)}</span>
-            <span className="tfa-grow tfa-muted">{total !== null && `of ${size(total)}`}</span>
-            {free !== null && <span className="tfa-muted">{size(free)} free</span>}
+          <div className="tfa-line tfa-wrap" title={used.tooltip ?? undefined}>
+            <span className="tfa-used">{used.text}</span>
+            <span className="tfa-grow tfa-muted">{total && `of ${total}`}</span>
+            {free && <span className="tfa-muted">{free} free</span>}
           </div>
           <Bar place={place} />
           <History samples={samples} />
-          {card && <Sensors card={card} />}
+          {sensors && (
+            <div className="tfa-line tfa-muted tfa-sensors">
+              <Text className="tfa-grow" of={sensors.load}>
+                <span className="tfa-key" />
+              </Text>
+              <Text of={sensors.temperature} />
+              <Text of={sensors.power} />
+            </div>
+          )}
         </>
       )}
     </li>
   );
 }
 
-function Bar({ place }: { place: IPlace }): JSX.Element {
-  const { holdings, used, total } = place;
-  const segments = holdings.map(({ memory, owner }) => ({
-    kind: 'held',
-    bytes: memory ?? 0,
-    colour: owner.colour,
-    name: owner.name
-  }));
-  const rest = place.card ? 'Unattributed' : 'Other programs';
-  segments.push({ kind: 'unattributed', bytes: place.unattributed, colour: GREY, name: rest });
-  let room = place.card?.free ?? 0;
-  for (const { process, memory, owner, state } of holdings) {
-    const unused = state === 'waiting' ? 0 : (process.share ?? 0) - (memory ?? 0);
-    const bytes = Math.min(room, Math.max(0, unused));
-    segments.push({ kind: 'promised', bytes, colour: owner.colour, name: `Reserved for ${owner.name}` });
-    room -= bytes;
-  }
+/** The bar that divides the memory among its holders. */
+function Bar({ place: { used, total, segments } }: { place: IPlace }): JSX.Element {
   return (
-    <div className="tfa-bar" role="img" aria-label={`${size(used)} of ${size(total)} in use`}>
-      {segments.map(
-        ({ kind, bytes, colour, name }, index) =>
-          !!(bytes && total) && (
-            <span
-              key={index}
-              className={`tfa-${kind}`}
-              style={{ width: `${(100 * bytes) / total}%`, color: colour }}
-              title={`${name}: ${size(bytes)}`}
-            />
-          )
-      )}
+    <div className="tfa-bar" role="img" aria-label={`${used.text} of ${total ?? 'n/a'} in use`}>
+      {segments.map(({ kind, percent, colour, tooltip }, index) => (
+        <span
+          key={index}
+          className={`tfa-${kind}`}
+          style={{ width: `${percent}%`, color: colour }}
+          title={tooltip}
+        />
+      ))}
     </div>
   );
 }
 
-function History({ samples }: { samples: ISample[] }): JSX.Element {
+/** The chart of the samples that this tab has seen: memory as an area, and load as a line. */
+function History({ samples }: { samples: ITimedSample[] }): JSX.Element {
   const start = samples[0]?.time ?? 0;
   const span = (samples[samples.length - 1]?.time ?? 0) - start;
 
-  /** The stretches between unknown values, as points. */
-  function runs(field: 'memory' | 'load'): [string, string][][] {
+  /** Returns the stretches between unknown values, as points. */
+  function runs(field: keyof ISample): [x: string, y: string][][] {
     const found: [string, string][][] = [[]];
     for (const { time, [field]: value } of span ? samples : []) {
       if (value === null) {
@@ -90,28 +77,12 @@ function History({ samples }: { samples: ISample[] }): JSX.Element {
 
   const area = runs('memory').map(run => `M${run[0]?.[0]},100L${run.join('L')}V100Z`);
   const line = runs('load').map(run => `M${run.join('L')}`);
-  const label = `Memory (area) and load (line) in the last ${roughDuration(span)}`;
+  const period = span < 60 ? `${Math.round(span)} s` : `${Math.floor(span / 60)} min`;
   return (
     <svg className="tfa-history" viewBox="0 -3 100 103" preserveAspectRatio="none" role="img">
-      <title>{label}</title>
+      <title>{`Memory (area) and load (line) in the last ${period}`}</title>
       <path className="tfa-area" d={area.join('')} />
       <path className="tfa-load" d={line.join('')} />
     </svg>
-  );
-}
-
-function Sensors({ card }: { card: ICard }): JSX.Element {
-  const { utilization, temperature, power, power_limit: limit, unknown } = card;
-  return (
-    <div className="tfa-line tfa-muted tfa-sensors">
-      <span className="tfa-grow" title={unknown['utilization']}>
-        <span className="tfa-key" />
-        load {utilization === null ? NA : `${utilization}%`}
-      </span>
-      <span title={unknown['temperature'] ?? 'Temperature'}>{temperature ?? NA} °C</span>
-      <span title={unknown['power'] ?? (limit ? `Limit: ${Math.round(limit)} W` : 'Power')}>
-        {power === null ? NA : Math.round(power)} W
-      </span>
-    </div>
   );
 }

@@ -1,20 +1,20 @@
-/** The sidebar: the cards, and who holds them. */
+/** Draws the sidebar: the GPUs, and who holds them. */
 
 import { ReactWidget } from '@jupyterlab/apputils';
 import { Message } from '@lumino/messaging';
 import * as React from 'react';
 
 import { Actions } from './actions';
-import { IHoldings, IOwner, NOTEWORTHY } from './holdings';
 import { gpuIcon } from './icons';
-import { Monitor } from './model';
+import { Monitor } from './monitor';
 import { Owner, Unattributed } from './owners';
 import { Place } from './places';
+import { IOwner, ISnapshot } from './view';
 
-/** Beyond this many cards, each is drawn smaller. */
-const ROOMY = 2;
+/** Beyond this many GPUs, each is drawn smaller. */
+const MAX_FULL_SIZE_PLACES = 2;
 /** Beyond this many, they would push the notebooks out of sight, so they come last. */
-const MANY = 4;
+const MAX_LEADING_PLACES = 4;
 
 export class Sidebar extends ReactWidget {
   constructor(
@@ -32,7 +32,10 @@ export class Sidebar extends ReactWidget {
     monitor.changed.connect(() => this.isVisible && this.update(), this);
   }
 
-  /** Notebook 7 and JupyterLab hide a side panel in different ways; all end in one of these. */
+  /**
+   * Tells the monitor whether the sidebar is on show. Notebook 7 and JupyterLab hide a side panel
+   * in different ways, all of which end in one of these messages.
+   */
   override processMessage(message: Message): void {
     super.processMessage(message);
     if (/^after-(show|hide|attach|detach)$/.test(message.type)) {
@@ -46,7 +49,7 @@ export class Sidebar extends ReactWidget {
   }
 
   render(): JSX.Element {
-    const { holdings, problem } = this.monitor;
+    const { snapshot, problem } = this.monitor;
     return (
       <>
         {problem && (
@@ -54,37 +57,35 @@ export class Sidebar extends ReactWidget {
             {problem} Trying again…
           </p>
         )}
-        {holdings ? this.renderHoldings(holdings) : !problem && <p className="tfa-note">Loading…</p>}
+        {snapshot ? this.renderSections(snapshot) : !problem && <p className="tfa-note">Loading…</p>}
       </>
     );
   }
 
-  private renderHoldings({ snapshot, places, owners }: IHoldings): JSX.Element {
+  /** Draws the places, this server's notebooks, the other owners and the notices. */
+  private renderSections(snapshot: ISnapshot): JSX.Element {
+    const { places } = snapshot.view;
+    const owners = [...snapshot.view.owners].sort(byName);
     const { history, currentKernel, problem } = this.monitor;
-    const hasCards = snapshot.cards.length > 0;
+    const hasGpus = snapshot.cards.length > 0;
     const ours = owners.filter(owner => owner.kernel);
     const others = owners.filter(owner => !owner.kernel);
-    const unattributed = places.filter(place => place.card && place.unattributed >= NOTEWORTHY);
+    const unattributed = places.filter(place => place.unattributed);
     const notices = snapshot.notices.map(notice => (
       <p className="tfa-note" key={notice}>
         {notice}
       </p>
     ));
-    const draw = (owner: IOwner) => (
-      <Owner
-        key={owner.key}
-        owner={owner}
-        current={owner.kernel?.id === currentKernel}
-        actions={this.actions}
-        now={snapshot.time}
-      />
-    );
-    const cards = (
+    const draw = (owner: IOwner) => {
+      const current = owner.kernel?.id === currentKernel;
+      return <Owner key={owner.key} owner={owner} current={current} actions={this.actions} />;
+    };
+    const placesSection = (
       <Section
-        title={hasCards ? 'Cards' : 'Host memory'}
+        title={hasGpus ? 'Cards' : 'Host memory'}
         aside={snapshot.driver && `driver ${snapshot.driver}`}
       >
-        <ul className={places.length > ROOMY ? 'tfa-compact' : undefined}>
+        <ul className={places.length > MAX_FULL_SIZE_PLACES ? 'tfa-compact' : undefined}>
           {places.map(place => (
             <Place key={place.label} place={place} samples={history.get(place.label) ?? []} />
           ))}
@@ -93,13 +94,13 @@ export class Sidebar extends ReactWidget {
     );
     return (
       <div className={problem ? 'tfa-stale' : undefined}>
-        {!hasCards && notices}
-        {places.length <= MANY && cards}
+        {!hasGpus && notices}
+        {places.length <= MAX_LEADING_PLACES && placesSection}
         <Section title="Notebooks">
           <ul>{ours.map(draw)}</ul>
           {!ours.length && (
             <p className="tfa-note">
-              {hasCards ? 'None of your notebooks is listed on a GPU.' : 'No kernel is running.'}
+              {hasGpus ? 'None of your notebooks is listed on a GPU.' : 'No kernel is running.'}
             </p>
           )}
         </Section>
@@ -113,13 +114,22 @@ export class Sidebar extends ReactWidget {
             </ul>
           </Section>
         )}
-        {places.length > MANY && cards}
-        {hasCards && notices}
+        {places.length > MAX_LEADING_PLACES && placesSection}
+        {hasGpus && notices}
       </div>
     );
   }
 }
 
+/**
+ * Orders owners by name, as the browser's language does. By size, a button could move away under
+ * the pointer.
+ */
+function byName(a: IOwner, b: IOwner): number {
+  return a.name.text.localeCompare(b.name.text) || a.key.localeCompare(b.key);
+}
+
+/** A part of the sidebar that folds away. */
 function Section(props: React.PropsWithChildren<{ title: string; aside?: string | null }>) {
   return (
     <details className="tfa-section" open>

@@ -1,4 +1,4 @@
-/** The status bar item: what the notebook in front holds. */
+/** Draws the status bar item: what the notebook in front holds. */
 
 import { JupyterFrontEnd } from '@jupyterlab/application';
 import { ISessionContext, ReactWidget } from '@jupyterlab/apputils';
@@ -6,10 +6,9 @@ import { Message } from '@lumino/messaging';
 import { Widget } from '@lumino/widgets';
 import * as React from 'react';
 
-import { NA, role, size } from './format';
-import { NOTEWORTHY } from './holdings';
 import { gpuIcon } from './icons';
-import { Monitor } from './model';
+import { Monitor } from './monitor';
+import { IText } from './view';
 
 export class StatusItem extends ReactWidget {
   constructor(
@@ -19,7 +18,7 @@ export class StatusItem extends ReactWidget {
     super();
     this.addClass('tfa-status');
     monitor.changed.connect(() => {
-      this.watch();
+      this.reportVisibility();
       this.update();
     }, this);
   }
@@ -27,11 +26,12 @@ export class StatusItem extends ReactWidget {
   override processMessage(message: Message): void {
     super.processMessage(message);
     if (/^after-(show|hide|attach|detach)$/.test(message.type)) {
-      this.watch();
+      this.reportVisibility();
     }
   }
 
-  private watch(): void {
+  /** Tells the monitor whether the item is on show. With no kernel in front it is empty. */
+  private reportVisibility(): void {
     this.monitor.setWatching('status bar', this.isVisible && this.monitor.currentKernel !== null);
   }
 
@@ -39,40 +39,24 @@ export class StatusItem extends ReactWidget {
     if (this.monitor.currentKernel === null) {
       return null;
     }
-    const [text, title] = this.describe();
+    const { text, tooltip } = this.describe(this.monitor.currentKernel);
     return (
-      <button className="jp-StatusBar-TextItem" title={title} onClick={this.onClick}>
+      <button className="jp-StatusBar-TextItem" title={tooltip ?? ''} onClick={this.onClick}>
         <gpuIcon.react tag="span" width="16px" height="16px" />
         {text}
       </button>
     );
   }
 
-  private describe(): [text: string, title: string] {
-    const { holdings, problem, currentKernel } = this.monitor;
-    if (problem || !holdings) {
-      return [`GPU: ${NA}`, problem ?? 'Loading…'];
+  /** Returns the server's words for the kernel in front, or why there are none. */
+  private describe(kernel: string): IText {
+    const { snapshot, problem } = this.monitor;
+    const unknown = (tooltip: string) => ({ text: 'GPU: n/a', tooltip });
+    if (problem || !snapshot) {
+      return unknown(problem ?? 'Loading…');
     }
-    const { cards, kernels, notices } = holdings.snapshot;
-    if (!kernels.some(kernel => kernel.id === currentKernel)) {
-      return [`GPU: ${NA}`, 'This kernel is starting, or runs on another machine.'];
-    }
-    const owner = holdings.owners.find(owner => owner.kernel?.id === currentKernel);
-    const held = owner?.holdings.filter(holding => holding.state === 'held') ?? [];
-    const lines = held.map(h => `${role(h.process)}: ${size(h.memory)} on ${h.place}`);
-    const figure = size(owner ? owner.memory : 0);
-    if (!cards.length) {
-      return [`Host: ${figure}`, [...lines, ...notices].join('\n')];
-    }
-    if (!held.length && owner?.holdings.some(holding => holding.state === 'waiting')) {
-      return ['GPU: waiting', 'This notebook is waiting for its share to become free.'];
-    }
-    // In a container the driver may give the host's pids, or none. Then absence proves nothing.
-    const named = cards.some(card => card.processes.some(process => process.started !== null));
-    if (!named && cards.some(card => (card.used ?? 0) >= NOTEWORTHY)) {
-      return [`GPU: ${NA}`, 'The driver names no process that can be seen from here.'];
-    }
-    return [`GPU: ${figure}`, lines.join('\n') || 'No process of this notebook is listed on a GPU.'];
+    const status = snapshot.view.statuses[kernel];
+    return status ?? unknown('This kernel is starting, or runs on another machine.');
   }
 }
 

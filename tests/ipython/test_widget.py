@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.gpusim.driver import Driver, hold, holder
-from tests.support.kernels import Kernel, environment, wait_until
+from tests.support.kernels import WITHOUT_TENSORFLOW, Kernel, environment, wait_until
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 THREADS = "sum(t.name == 'tfalloc-monitor' for t in __import__('threading').enumerate())"
@@ -18,15 +18,16 @@ def machine(new_machine):
 
 @pytest.fixture(scope="module")
 def kernel(machine, tmp_path_factory):
-    env = {**machine.env, "JPY_SESSION_NAME": "/notebooks/mine.ipynb"}
+    env = {**machine.env, **WITHOUT_TENSORFLOW, "JPY_SESSION_NAME": "/notebooks/mine.ipynb"}
     kernel = Kernel(tmp_path_factory.mktemp("notebook"), env=env)
     kernel.ok(hold(1548))
+    kernel.ok("from tfalloc_magic.ipython import widget; widget._REFRESH_SECONDS = 0.1")
     yield kernel
     kernel.close()
 
 
 def next_update(kernel):
-    """The next HTML that any widget is sent."""
+    """Returns the next HTML that any widget is sent."""
     while True:
         message = kernel.client.get_iopub_msg(timeout=60)
         if message["msg_type"] == "comm_msg" and (
@@ -42,22 +43,22 @@ def await_update(kernel, text):
 
 
 def report_views(kernel, shown, count):
-    """As a browser does."""
+    """Tells the kernel how many views of the widget are on show, as a browser does."""
     data = {"method": "update", "state": {"_view_count": count}, "buffer_paths": []}
     content = {"comm_id": shown.of("display_data")[0]["data"][WIDGET]["model_id"], "data": data}
     kernel.client.shell_channel.send(kernel.client.session.msg("comm_msg", content))
 
 
 @pytest.mark.core
-def test_it_picks_out_this_notebook_and_leaves_a_still(machine, kernel):
+def test_it_picks_out_this_notebook_and_leaves_a_static_view(machine, kernel):
     with holder(machine, 100, env={"JPY_SESSION_NAME": "other.ipynb"}):
         shown = kernel.ok("%tfalloc monitor")
-    live, still = (content["data"] for content in shown.of("display_data"))
+    live, static = (content["data"] for content in shown.of("display_data"))
     assert WIDGET in live
-    assert still["text/html"].count("this notebook") == 1
-    assert 'mine.ipynb <span class="tfm-tag">this notebook' in still["text/html"]
-    assert "other.ipynb" in still["text/plain"]
-    assert "2.6 GiB of 16 GiB" in still["text/plain"]
+    assert static["text/html"].count("this notebook") == 1
+    assert 'mine.ipynb <span class="tfm-tag">this notebook' in static["text/html"]
+    assert "other.ipynb" in static["text/plain"]
+    assert "2.6 GiB of 16 GiB" in static["text/plain"]
 
 
 @pytest.mark.core
@@ -74,7 +75,6 @@ def test_it_stays_live_while_a_cell_runs(machine, kernel):
 
 def test_it_sends_only_what_changed(machine, kernel):
     kernel.ok("%tfalloc monitor")
-    kernel.ok("__import__('time').sleep(1.5)")
     driver = Driver(machine)
     driver.fail("nvmlDeviceGetTemperature", card=1)
     sent = [next_update(kernel)]
@@ -115,6 +115,16 @@ def test_it_halts_while_no_view_is_shown(kernel):
         wait_until(lambda views=views: kernel.eval(THREADS) == views)
 
 
+def test_without_a_count_of_views_it_says_so_and_stays_live(machine, kernel):
+    kernel.ok("widget._VIEW_COUNT.name = '_renamed'")
+    try:
+        assert "keeps refreshing after its output is cleared" in kernel.ok("%tfalloc monitor").text
+        with holder(machine, 2572, 1):
+            await_update(kernel, "3 GiB of 24 GiB")
+    finally:
+        kernel.ok("widget._VIEW_COUNT.name = '_view_count'")
+
+
 def test_it_stops_when_closed_and_can_be_shown_again(kernel):
     kernel.ok("%tfalloc monitor")
     kernel.ok("__import__('ipywidgets').Widget.close_all()")
@@ -123,10 +133,10 @@ def test_it_stops_when_closed_and_can_be_shown_again(kernel):
     assert kernel.eval(THREADS) == 1
 
 
-def test_a_terminal_gets_a_still_and_advice(machine, tmp_path):
+def test_a_terminal_gets_a_static_view_and_advice(machine, tmp_path):
     shown = subprocess.check_output(
         [sys.executable, "-m", "IPython", "--ext=tfalloc_magic", "-c", "%tfalloc monitor"],
-        env=environment({**machine.env, "IPYTHONDIR": tmp_path}),
+        env=environment({**machine.env, **WITHOUT_TENSORFLOW, "IPYTHONDIR": tmp_path}),
         text=True,
     )
     assert "of 24 GiB" in shown

@@ -37,7 +37,7 @@ def module_lab(browser, server):
 
 @pytest.fixture
 def lab(module_lab, server):
-    """JupyterLab with the sidebar open and no notebook. A test file shares one tab."""
+    """Yields JupyterLab with the sidebar open and no notebook. A test file shares one tab."""
     module_lab.show_sidebar()
     yield module_lab
     module_lab.close_documents()

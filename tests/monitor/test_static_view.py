@@ -12,6 +12,8 @@ pytestmark = pytest.mark.core
 
 
 class Page(HTMLParser):
+    """The tags and the visible words of some HTML."""
+
     def __init__(self, source):
         super().__init__()
         self.tags, self.words = [], []
@@ -37,7 +39,7 @@ def process(memory=4 * GIB, pid=4_200_000, **fields):
 
 @pytest.fixture(params=["text/plain", "text/html"])
 def read(request):
-    """What a reader sees, with single spaces."""
+    """Returns a function that gives what a reader sees of some GPUs, with single spaces."""
 
     def read(*cards, **fields):
         shown = bundle(Snapshot(cards, **fields))[request.param]
@@ -89,7 +91,7 @@ def test_unknown_is_not_available_with_its_reason_given_once(read):
     assert "GPU 2 Gone n/a: the GPU is lost" in shown
 
 
-def test_a_card_with_no_memory_figure_still_lists_its_processes(read):
+def test_a_gpu_with_no_memory_figure_still_lists_its_processes(read):
     shown = read(card(process(), total=None, used=None, free=None, unknown={"used": "why"}))
     assert "memory n/a: why." in shown
     assert "python x.py" in shown
@@ -124,6 +126,6 @@ def test_the_bar_is_divided_by_process_with_the_unused_share_hatched():
         ("tfm-held", "width:12.5%"),
         ("tfm-held", "width:6.2%"),
         ("tfm-unattributed", "width:6.2%"),
-        ("tfm-promised", "width:37.5%"),
+        ("tfm-reserved", "width:37.5%"),
     ]
     assert parts[0][2] == parts[3][2] != parts[1][2]

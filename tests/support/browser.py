@@ -1,4 +1,4 @@
-"""The system's Chromium, driven by Playwright."""
+"""Drives JupyterLab in the system's Chromium, through Playwright."""
 
 import contextlib
 import shutil
@@ -7,12 +7,13 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.needs import need
 
-PATIENCE_MS = 60_000
-expect.set_options(timeout=PATIENCE_MS)
+TIMEOUT_MS = 60_000
+expect.set_options(timeout=TIMEOUT_MS)
 
 
 @contextlib.contextmanager
 def chromium():
+    """Yields a browser. Playwright allows only one at a time in a thread."""
     program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
     need(program, "the browser tests need Chromium")
     with sync_playwright() as playwright:
@@ -24,11 +25,11 @@ def chromium():
 
 
 class Tab:
-    """JupyterLab, or Notebook 7 with `route="notebooks/NAME"`."""
+    """A tab with JupyterLab, or with Notebook 7 given `route="notebooks/NAME"`."""
 
     def __init__(self, browser, server, route="lab", width=1400, height=1000, **options):
         self.page = browser.new_page(viewport={"width": width, "height": height}, **options)
-        self.page.set_default_timeout(PATIENCE_MS)
+        self.page.set_default_timeout(TIMEOUT_MS)
         self.sidebar = self.page.get_by_role("region", name="GPU Monitor")
         self.status = self.page.locator(".tfa-status")
         self.dialog = self.page.locator(".jp-Dialog")
@@ -45,6 +46,7 @@ class Tab:
         self._await_start()
 
     def command(self, name, wait=True, **arguments):
+        """Runs one of JupyterLab's commands."""
         call = "jupyterapp.commands.execute(name, args).then(() => null)"
         self.page.evaluate(f"([name, args]) => {'' if wait else 'void '}{call}", [name, arguments])
 
@@ -53,6 +55,7 @@ class Tab:
         expect(self.sidebar).to_be_visible()
 
     def open(self, path):
+        """Opens a notebook, and waits for its kernel."""
         self.command("docmanager:open", path=path)
         self.await_kernel()
 
@@ -62,14 +65,15 @@ class Tab:
         )
 
     def run_all(self):
-        """Does not wait for the cells."""
+        """Starts all cells of the notebook in front, and does not wait for them."""
         self.command("notebook:run-all-cells", wait=False)
 
     def owner(self, name):
+        """Returns the sidebar's entry for a notebook or another program."""
         return self.sidebar.locator(".tfa-owner").filter(has_text=name)
 
     def close_documents(self):
-        """Without asking to save them."""
+        """Closes every document, without asking to save it."""
         self.page.evaluate("[...jupyterapp.shell.widgets('main')].forEach(w => w.dispose())")
 
     def close(self):

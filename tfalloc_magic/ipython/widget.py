@@ -1,16 +1,15 @@
-"""`%tfalloc monitor`: the live widget.
+"""Shows the live widget of `%tfalloc monitor`.
 
 A thread sends the updates, so they arrive while a cell runs. Clicks would not reach a busy kernel,
 so the widget has no buttons: actions belong to the sidebar.
 
-A widget leaves nothing readable in a saved notebook. So a still follows it as a second output, and
-each of the two carries a style that hides the other: the still shows only when the widget cannot.
+A widget leaves nothing readable in a saved notebook. So a static view follows it as a second
+output, and each of the two carries a style that hides the other: the static view shows only when
+the widget cannot.
 """
 
-from __future__ import annotations
-
-import threading
 from collections import deque
+from threading import Event, RLock, Thread
 from typing import Any
 
 import ipywidgets
@@ -19,31 +18,35 @@ from IPython.display import display
 
 from tfalloc_magic.gpus.model import Snapshot
 from tfalloc_magic.gpus.sampler import snapshot
-from tfalloc_magic.monitor import html
-from tfalloc_magic.monitor.bars import Bar, Colours, bars
-from tfalloc_magic.monitor.static_view import bundle
+from tfalloc_magic.monitor import html, static_view, text
+from tfalloc_magic.monitor.view_model import Place, View
+from tfalloc_magic.private_names import Attribute, optional
 
-_INTERVAL = 1.0
-_HISTORY = 120
+# How often the browser shows a widget. It counts only once this is set to a number.
+_VIEW_COUNT = Attribute("ipywidgets.Widget", "_view_count")
+
+_REFRESH_SECONDS = 1.0
+_HISTORY_SAMPLES = 120
 _HIDE_DEAD_WIDGET = (
-    "<style>.jp-OutputArea-child:has(+ * .tfm-still):not(:has(.tfm-live)) {display: none}</style>"
+    "<style>.jp-OutputArea-child:has(+ * .tfm-static):not(:has(.tfm-live)) {display: none}</style>"
 )
 
-_monitor: _Monitor | None = None
+_monitor: "_Monitor | None" = None
 
 
 def show_monitor() -> None:
-    """Shows a new monitor. The one before it becomes a still."""
+    """Shows a new live widget. A kernel has only one, so the one before becomes a static view."""
     global _monitor
     close_monitor()
     if getattr(get_ipython(), "kernel", None) is None:
-        print(bundle(snapshot())["text/plain"])
+        print(text.plain(View(snapshot())))
         print("\nA terminal cannot show the live widget. Run `tfalloc status --watch` beside it.")
         return
     _monitor = _Monitor()
 
 
 def close_monitor() -> None:
+    """Turns the live widget, if there is one, into a static view of its last snapshot."""
     global _monitor
     if _monitor:
         _monitor.close()
@@ -51,7 +54,7 @@ def close_monitor() -> None:
 
 
 def _close(widget: Any) -> None:
-    """ipywidgets keeps every part in a registry until that part itself is closed."""
+    """Closes a widget and all its parts, each of which ipywidgets keeps until it is closed."""
     for part in (*getattr(widget, "children", ()), getattr(widget, "style", None), widget.layout):
         if hasattr(part, "layout"):
             _close(part)
@@ -60,89 +63,92 @@ def _close(widget: Any) -> None:
     widget.close()
 
 
-class _CardView:
-    def __init__(self) -> None:
-        self._heading, self._strip, self._history = (ipywidgets.HTML() for _ in range(3))
-        self.box = ipywidgets.GridBox([self._heading, self._strip, self._history])
-        self.box.add_class("tfm-card")
-        self._memory: deque[int | None] = deque(maxlen=_HISTORY)
-        self._load: deque[int | None] = deque(maxlen=_HISTORY)
+class _PlacePanel:
+    """The heading, the bar and the chart of one GPU, or of the host."""
 
-    def show(self, bar: Bar, colours: Colours) -> None:
-        used = None if bar.used is None or not bar.total else round(100 * bar.used / bar.total)
-        self._memory.append(used)
-        self._load.append(bar.load)
-        # A widget sends a value only if it differs from the last.
-        self._heading.value = html.heading(bar)
-        self._strip.value = html.strip(bar, colours)
+    def __init__(self) -> None:
+        self._heading, self._bar, self._history = (ipywidgets.HTML() for _ in range(3))
+        self.box = ipywidgets.GridBox([self._heading, self._bar, self._history])
+        self.box.add_class("tfm-place")
+        self._memory: deque[int | None] = deque(maxlen=_HISTORY_SAMPLES)
+        self._load: deque[int | None] = deque(maxlen=_HISTORY_SAMPLES)
+
+    def show(self, place: Place) -> None:
+        """Draws the place, and adds it to the chart. A widget sends only a value that changed."""
+        self._memory.append(None if place.percent_used is None else round(place.percent_used))
+        self._load.append(place.load)
+        self._heading.value = html.heading(place)
+        self._bar.value = html.bar(place)
         self._history.value = html.history(self._memory, self._load)
 
 
 class _Monitor:
+    """A live widget, its static view, and the thread that refreshes the widget while it shows."""
+
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._halt = threading.Event()
-        self._views: dict[str, _CardView] = {}
-        self._cards = ipywidgets.VBox()
+        self._lock = RLock()
+        self._halt = Event()
+        self._panels: dict[str, _PlacePanel] = {}
+        self._places = ipywidgets.VBox()
         self._table, self._notices, style = (ipywidgets.HTML() for _ in range(3))
-        # A count that is not None makes the browser report how many views it shows.
-        self._root = ipywidgets.VBox(
-            [style, self._cards, self._table, self._notices], _view_count=0
-        )
+        self._root = ipywidgets.VBox([style, self._places, self._table, self._notices])
         self._root.add_class("tfm").add_class("tfm-live")
-        self._still_class = f"tfm-still-{self._root.model_id}"
-        style.value = f"{html.style()}<style>.{self._still_class} {{display: none}}</style>"
+        self._static_class = f"tfm-static-{self._root.model_id}"
+        style.value = f"{html.style()}<style>.{self._static_class} {{display: none}}</style>"
         self._show(snapshot())
-        self._root.observe(self._on_change, names=["_view_count", "comm"])
-        self._output = display(self._root, display_id=True)
-        self._still = display(self._still_bundle(), raw=True, display_id=True)
+        self._root.observe(self._on_visibility, "comm")
+        with optional("the monitor keeps refreshing after its output is cleared"):
+            _VIEW_COUNT.set(self._root, 0)
+            self._root.observe(self._on_visibility, _VIEW_COUNT.name)
+        self._live_output = display(self._root, display_id=True)
+        self._static_output = display(self._static_bundle(), raw=True, display_id=True)
         self._start()
 
-    def _still_bundle(self) -> dict[str, str]:
-        still = bundle(self._latest)
-        marked = f'<div class="tfm-still {self._still_class}">{still["text/html"]}</div>'
-        return {**still, "text/html": _HIDE_DEAD_WIDGET + marked}
+    def _static_bundle(self) -> dict[str, str]:
+        """Returns the static view of the latest snapshot, marked so that the widget can hide it."""
+        bundle = static_view.bundle(self._latest)
+        marked = f'<div class="tfm-static {self._static_class}">{bundle["text/html"]}</div>'
+        return {**bundle, "text/html": _HIDE_DEAD_WIDGET + marked}
 
     def _start(self) -> None:
-        self._halt = threading.Event()
-        threading.Thread(
-            target=self._follow, args=[self._halt], name="tfalloc-monitor", daemon=True
-        ).start()
+        self._halt = Event()  # A new one, since the last thread may not have ended yet.
+        Thread(target=self._refresh, args=[self._halt], name="tfalloc-monitor", daemon=True).start()
 
-    def _follow(self, halt: threading.Event) -> None:
-        """The thread tfalloc-monitor: it owns the widgets' values until it is halted."""
-        while not halt.wait(_INTERVAL):
+    def _refresh(self, halt: Event) -> None:
+        """Runs as the thread tfalloc-monitor, which owns the widgets' values until it is halted."""
+        while not halt.wait(_REFRESH_SECONDS):
             latest = snapshot()
             with self._lock:
                 if not halt.is_set():
                     self._show(latest)
 
-    def _on_change(self, _: object) -> None:
+    def _on_visibility(self, change: Any) -> None:
         """Halts when the widget is closed or its output cleared; resumes if it is shown again."""
         with self._lock:
-            if self._root.comm is None or not self._root._view_count:
+            if self._root.comm is None or not change.new:
                 self._halt.set()
             elif self._halt.is_set():
                 self._start()
 
     def _show(self, latest: Snapshot) -> None:
+        """Draws a snapshot. Panels come and go with a driver's outage, and with MIG slices."""
         self._latest = latest
-        colours = Colours(latest)
-        before, self._views = self._views, {}
-        for bar in bars(latest):
-            view = self._views[bar.label] = (
-                before.pop(bar.label) if bar.label in before else _CardView()
-            )
-            view.show(bar, colours)
-        self._cards.children = tuple(view.box for view in self._views.values())
-        for gone in before.values():
-            _close(gone.box)
-        self._table.value = html.table(latest, colours)
-        self._notices.value = html.notices(latest)
+        view = View(latest)
+        unused, self._panels = self._panels, {}
+        for place in view.places:
+            label = place.label
+            self._panels[label] = unused.pop(label) if label in unused else _PlacePanel()
+            self._panels[label].show(place)
+        self._places.children = tuple(panel.box for panel in self._panels.values())
+        for panel in unused.values():
+            _close(panel.box)
+        self._table.value = html.table(view)
+        self._notices.value = html.notices(view)
 
     def close(self) -> None:
+        """Removes the widget, which uncovers the static view, and brings that up to date."""
         with self._lock:
             self._halt.set()
             _close(self._root)
-        self._output.update({"text/plain": ""}, raw=True)
-        self._still.update(self._still_bundle(), raw=True)
+        self._live_output.update({"text/plain": ""}, raw=True)
+        self._static_output.update(self._static_bundle(), raw=True)

@@ -1,6 +1,4 @@
-"""A snapshot as HTML, in pieces, so that the widget can send only those that changed."""
-
-from __future__ import annotations
+"""Renders a view as HTML, in pieces, so that the widget can send only those that changed."""
 
 import itertools
 import os
@@ -8,71 +6,79 @@ from collections.abc import Sequence
 from html import escape
 from importlib import resources
 
-from tfalloc_magic.gpus.model import Process, Snapshot
+from tfalloc_magic.gpus.model import Process
 from tfalloc_magic.monitor import wording
-from tfalloc_magic.monitor.bars import Bar, Colours, Segment
+from tfalloc_magic.monitor.view_model import Place, Row, Segment, View
 
 _COLUMNS = ("Owner", "Role", "On", "Memory", "Share", "User", "PID", "Age")
 
+_Point = tuple[float, int]
+
 
 def style() -> str:
+    """Returns the style sheet, which every output carries since no extension may be installed."""
     sheet = resources.files(__package__).joinpath("monitor.css").read_text(encoding="utf-8")
     return f"<style>{' '.join(sheet.split())}</style>"
 
 
 def _is_mine(process: Process | None) -> bool:
+    """Returns whether the process is, or works for, the kernel that is drawing."""
     return bool(process and process.started and os.getpid() in (process.kernel, process.pid))
 
 
-def heading(bar: Bar) -> str:
-    figure = "" if bar.error else wording.fill(bar.used, bar.total)
+def heading(place: Place) -> str:
+    """Returns the line above a bar: the GPU's name, its sensors, and how full it is."""
+    usage = "" if place.error else wording.usage(place.used, place.total)
     return (
-        f'<div class="tfm-heading"><b>{bar.label}</b> <span class="tfm-name">{escape(bar.name)}'
-        f'</span> <span class="tfm-muted">{bar.sensors}</span> <b class="tfm-fill">{figure}</b>'
-        "</div>"
+        f'<div class="tfm-heading"><b>{place.label}</b> '
+        f'<span class="tfm-name">{escape(wording.printable(place.name))}</span> '
+        f'<span class="tfm-muted">{wording.sensors(place.card)}</span> '
+        f'<b class="tfm-fill">{usage}</b></div>'
     )
 
 
-def strip(bar: Bar, colours: Colours) -> str:
-    if bar.error:
-        return f'<div class="tfm-error">{wording.NOT_AVAILABLE}: {escape(bar.error)}</div>'
-    total = bar.total
-    parts = [_segment(segment, total, colours) for segment in bar.segments] if total else []
-    label = f"{bar.label}: {wording.fill(bar.used, total)}"
-    return f'<div class="tfm-bar" role="img" aria-label="{label}">{"".join(parts)}</div>'
+def bar(place: Place) -> str:
+    """Returns the bar that divides a place among its holders, or the reason why there is none."""
+    if place.error:
+        return f'<div class="tfm-error">{wording.NOT_AVAILABLE}: {escape(place.error)}</div>'
+    segments = "".join(_segment(segment, place) for segment in place.segments())
+    label = f"{place.label}: {wording.usage(place.used, place.total)}"
+    return f'<div class="tfm-bar" role="img" aria-label="{label}">{segments}</div>'
 
 
-def _segment(segment: Segment, total: int, colours: Colours) -> str:
+def _segment(segment: Segment, place: Place) -> str:
     process = segment.process
-    name = wording.owner(process) if process else "unattributed"
-    title = f"{name}: {wording.size(segment.size)}" + " reserved" * segment.promised
-    kind = "tfm-promised" if segment.promised else "tfm-held" if process else "tfm-unattributed"
+    name = wording.printable(wording.owner(process)) if process else "unattributed"
+    title = f"{name}: {wording.size(segment.size)}" + " reserved" * (segment.kind == "reserved")
     return (
-        f'<span class="{kind}{" tfm-mine" * _is_mine(process)}" title="{escape(title)}" '
-        f'style="width:{100 * segment.size / total:.1f}%;color:{colours.of(process)}"></span>'
+        f'<span class="tfm-{segment.kind}{" tfm-mine" * _is_mine(process)}" title="{escape(title)}"'
+        f' style="width:{place.percent(segment.size):.1f}%;color:{segment.colour}"></span>'
     )
 
 
 def history(memory: Sequence[int | None], load: Sequence[int | None]) -> str:
-    """Percentages, oldest first: memory as an area, and load as a line."""
+    """Returns a chart of percentages, oldest first: memory as an area, and load as a line."""
     area = "".join(f"M{run[0][0]:g},100L{_path(run)}L{run[-1][0]:g},100Z" for run in _runs(memory))
     line = "".join(f"M{_path(run)}" for run in _runs(load))
-    label = "Recent memory (area) and load (line)"
     return (
-        f'<svg class="tfm-history" viewBox="0 -3 100 103" preserveAspectRatio="none" role="img">'
-        f'<title>{label}</title><path class="tfm-area" d="{area}"/>'
+        '<svg class="tfm-history" viewBox="0 -3 100 103" preserveAspectRatio="none" role="img">'
+        f'<title>Recent memory (area) and load (line)</title><path class="tfm-area" d="{area}"/>'
         f'<path class="tfm-load" d="{line}"/></svg>'
     )
 
 
-def _path(points: list[tuple[float, int]]) -> str:
+def _path(points: list[_Point]) -> str:
     return "L".join(f"{x:g},{y}" for x, y in points)
 
 
-def _runs(values: Sequence[int | None]) -> list[list[tuple[float, int]]]:
-    """The stretches between unknown values. A level one has two points, however long it lasts."""
-    values = [*values, *values] if len(values) == 1 else values
-    runs: list[list[tuple[float, int]]] = [[]]
+def _runs(values: Sequence[int | None]) -> list[list[_Point]]:
+    """Returns the stretches between unknown values, as points of the chart.
+
+    A level stretch has two points however long it lasts, so a quiet GPU's chart stays the same and
+    is not sent again.
+    """
+    values = [*values, *values] if len(values) == 1 else values  # One point would draw nothing.
+    runs: list[list[_Point]] = [[]]
     for value, group in itertools.groupby(enumerate(values), key=lambda item: item[1]):
         if value is None:
             runs.append([])
@@ -83,30 +89,29 @@ def _runs(values: Sequence[int | None]) -> list[list[tuple[float, int]]]:
     return [run for run in runs if run]
 
 
-def table(snapshot: Snapshot, colours: Colours) -> str:
-    rows = [(row.process, row.cells()) for row in wording.rows(snapshot)]
+def table(view: View) -> str:
+    """Returns the table of processes, without the columns that are empty in every row."""
+    rows = list(view.rows())
     if not rows:
-        return f'<div class="tfm-muted">{wording.nobody(snapshot)}</div>'
-    names = [name for name in _COLUMNS if any(cells.get(name) for _, cells in rows)]
-    head = "".join(f'<th class="tfm-{name.lower()}">{name}</th>' for name in names)
-    body = "".join(_row(process, cells, names, colours) for process, cells in rows)
+        return f'<div class="tfm-muted">{wording.nobody(view.snapshot)}</div>'
+    columns = [name for name in _COLUMNS if any(row.cells.get(name) for row in rows)]
+    head = "".join(f'<th class="tfm-{name.lower()}">{name}</th>' for name in columns)
+    body = "".join(_row(row, columns) for row in rows)
     return f'<div class="tfm-table"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def _row(process: Process | None, cells: dict[str, str], names: list[str], colours: Colours) -> str:
-    marked = {name: escape(cells.get(name, "")) for name in names}
-    mine = _is_mine(process)
-    marked["Owner"] = (
-        f'<span class="tfm-dot" style="color:{colours.of(process)}"></span>{marked["Owner"]}'
+def _row(row: Row, columns: list[str]) -> str:
+    cells = {name: escape(row.cells.get(name, "")) for name in columns}
+    mine = _is_mine(row.process)
+    cells["Owner"] = (
+        f'<span class="tfm-dot" style="color:{row.colour}"></span>{cells["Owner"]}'
         + ' <span class="tfm-tag">this notebook</span>' * mine
     )
-    details = (process.notebook, process.command) if process else ()
+    details = (row.process.notebook, row.process.command) if row.process else ()
     title = "\n".join(wording.printable(text) for text in details if text)
-    columns = "".join(f'<td class="tfm-{name.lower()}">{marked[name]}</td>' for name in names)
-    return f'<tr class="{"tfm-mine" * mine}" title="{escape(title)}">{columns}</tr>'
+    body = "".join(f'<td class="tfm-{name.lower()}">{cell}</td>' for name, cell in cells.items())
+    return f'<tr class="{"tfm-mine" * mine}" title="{escape(title)}">{body}</tr>'
 
 
-def notices(snapshot: Snapshot) -> str:
-    return "".join(
-        f'<div class="tfm-muted">{escape(notice)}</div>' for notice in wording.notices(snapshot)
-    )
+def notices(view: View) -> str:
+    return "".join(f'<div class="tfm-muted">{escape(notice)}</div>' for notice in view.notices)

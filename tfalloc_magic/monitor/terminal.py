@@ -1,6 +1,4 @@
-"""`tfalloc status`."""
-
-from __future__ import annotations
+"""Implements `tfalloc status`."""
 
 import io
 import json
@@ -16,12 +14,17 @@ from tfalloc_magic.gpus.model import Snapshot
 from tfalloc_magic.gpus.sampler import snapshot
 from tfalloc_magic.monitor.document import document
 from tfalloc_magic.monitor.text import render
+from tfalloc_magic.monitor.view_model import View
 
-_INTERVAL = 1.0
+_WATCH_SECONDS = 1.0
 
 
 def status(watch: bool, as_json: bool) -> int:
-    """Prints the machine once, or each second until Ctrl-C. JSON has one line for each sample."""
+    """Prints the machine once, or each second until Ctrl-C, and returns the exit status.
+
+    Watching redraws a terminal in place. Anything else gets one sample after another, and JSON has
+    one line for each.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A notebook's name may not fit the locale.
     # A file or a pipe gets whole lines, as grep needs.
@@ -33,11 +36,12 @@ def status(watch: bool, as_json: bool) -> int:
         elif watch and console.is_terminal and not console.is_dumb_terminal:
             with Live(console=console, screen=True, auto_refresh=False) as live:
                 for sample in _samples(watch):
-                    live.update(render(sample, console), refresh=True)
+                    live.update(render(View(sample), console), refresh=True)
         else:
             for sample in _samples(watch):
                 with console.capture() as capture:
-                    console.print(render(sample, console))
+                    console.print(render(View(sample), console))
+                # Rich pads each line to the console's width.
                 lines = [line.rstrip() for line in capture.get().splitlines()]
                 print("\n".join(lines), end="\n\n" if watch else "\n", flush=True)
     except BrokenPipeError:  # As in `tfalloc status --watch | head`. Python flushes again at exit.
@@ -50,5 +54,5 @@ def status(watch: bool, as_json: bool) -> int:
 def _samples(watch: bool) -> Iterator[Snapshot]:
     yield snapshot()
     while watch:
-        time.sleep(_INTERVAL)
+        time.sleep(_WATCH_SECONDS)
         yield snapshot()

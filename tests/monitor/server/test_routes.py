@@ -52,6 +52,8 @@ def driver(machine):
 
 
 def listed(server, pid):
+    """Waits until the route lists the process on a GPU, and returns its entry."""
+
     def find():
         processes = (p for card in server.snapshot()["cards"] for p in card["processes"])
         return next((process for process in processes if process["pid"] == pid), None)
@@ -83,6 +85,7 @@ def test_a_kernel_is_named_by_its_notebook(server, kernel):
     assert process["memory"] == 1500 * MIB
     (entry,) = (entry for entry in server.snapshot()["kernels"] if entry["id"] == kernel.id)
     assert (entry["pid"], entry["path"]) == (kernel.pid, "work/a.ipynb")
+    assert server.snapshot()["view"]["statuses"][kernel.id]["text"] == "GPU: 1.5 GiB"
 
 
 def test_a_rename_reaches_every_view_and_a_restart_is_followed(machine, server):
@@ -176,11 +179,15 @@ def test_only_the_very_process_of_our_own_kernel_is_acted_on(machine, server, ke
 
 
 def test_a_slow_driver_holds_up_no_other_route_and_is_asked_once(server, driver):
-    time.sleep(2)  # For the last sample to grow old.
+    last = server.snapshot()["time"]
     before = samples_taken(server)
     driver.delay(3, card=0)
+
+    def next_snapshot():
+        return wait_until(lambda: (data := server.snapshot())["time"] != last and data)
+
     with ThreadPoolExecutor(6) as pool:
-        clients = [pool.submit(server.snapshot) for _ in range(6)]
+        clients = [pool.submit(next_snapshot) for _ in range(6)]
         wait_until(lambda: samples_taken(server) > before)
         assert server.request("GET", "api/kernels")[0] == 200
         assert not any(client.done() for client in clients)
@@ -195,7 +202,7 @@ def test_nothing_is_sampled_unasked_and_asking_is_not_activity(server):
     before = last_activity()
     server.snapshot()
     taken = samples_taken(server)
-    time.sleep(1.5)
+    time.sleep(1.5)  # No event marks that nothing happens.
     assert (last_activity(), samples_taken(server)) == (before, taken)
 
 

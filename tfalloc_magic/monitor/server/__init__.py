@@ -1,11 +1,5 @@
-"""The Jupyter Server extension behind the sidebar."""
+"""The Jupyter Server extension behind the sidebar. docs/monitor.md describes its routes."""
 
-from __future__ import annotations
+from tfalloc_magic.monitor.server.routes import add_routes as _load_jupyter_server_extension
 
-from typing import Any
-
-
-def _load_jupyter_server_extension(server: Any) -> None:
-    from tfalloc_magic.monitor.server.routes import add_routes
-
-    add_routes(server)
+__all__ = ["_load_jupyter_server_extension"]

@@ -1,25 +1,30 @@
-"""Samples for all clients at once, off the event loop, and only when one of them asks."""
-
-from __future__ import annotations
+"""Takes the snapshots that the server's clients ask for."""
 
 import asyncio
 import atexit
 import json
 import os
-import threading
 import time
 from concurrent.futures import Future
+from threading import Thread
 from typing import Any
 
 from tfalloc_magic.gpus.notebooks import Publisher
 from tfalloc_magic.monitor.document import document
+from tfalloc_magic.monitor.server import sidebar
 from tfalloc_magic.monitor.server.kernels import Kernel, list_kernels
+from tfalloc_magic.monitor.view_model import View
 
-_FRESH = 0.4
-_KERNEL_FIELDS = ("id", "pid", "state", "last_activity", "path", "type")
+_FRESH_SECONDS = 0.4
 
 
 class Feed:
+    """The latest sample, which all clients share.
+
+    It is taken only when a client asks, and off the event loop, so that a slow driver holds up no
+    other route.
+    """
+
     def __init__(self, server: Any) -> None:
         self._server = server
         self._sample: asyncio.Task[str] | None = None
@@ -27,47 +32,49 @@ class Feed:
         self._publisher = Publisher()
         atexit.register(self._publisher.publish, {})
 
-    async def latest(self, patience: float) -> str:
-        """The snapshot as JSON. After a timeout the sample goes on, and the next call joins it."""
+    async def latest(self, timeout: float) -> str:
+        """Returns a fresh sample as JSON. After a timeout, the next call joins the same one."""
         if self._sample is None or (self._sample.done() and time.monotonic() > self._expires):
             self._sample = asyncio.create_task(self._take())
-        return await asyncio.wait_for(asyncio.shield(self._sample), patience)
+        return await asyncio.wait_for(asyncio.shield(self._sample), timeout)
 
     def expire(self) -> None:
+        """Makes the next request take a new sample."""
         self._expires = 0.0
 
     async def _take(self) -> str:
+        """Takes a sample in a thread, and sets how long it stays fresh."""
         kernels = await list_kernels(self._server)
         result: Future[str] = Future()
         # Not an executor: those are joined at exit, and a driver can hang for good.
-        threading.Thread(
-            target=self._run, args=(kernels, result), name="tfalloc-sample", daemon=True
-        ).start()
+        Thread(target=self._run, args=(kernels, result), name="tfalloc-sample", daemon=True).start()
         started = time.monotonic()
         text = await asyncio.wrap_future(result)
         # A slow driver rests as long as it worked, and clients that gave up find its answer.
         now = time.monotonic()
-        self._expires = now + max(_FRESH, now - started)
+        self._expires = now + max(_FRESH_SECONDS, now - started)
         return text
 
     def _run(self, kernels: list[Kernel], result: Future[str]) -> None:
-        """The thread tfalloc-sample: it owns the publisher, and there is never more than one."""
+        """Runs as the thread tfalloc-sample. There is one at a time, and it owns the publisher."""
         if not result.set_running_or_notify_cancel():
             return
         try:
-            result.set_result(self._encode(kernels))
+            result.set_result(self._sample_as_json(kernels))
         except Exception as error:
             result.set_exception(error)
 
-    def _encode(self, kernels: list[Kernel]) -> str:
-        from tfalloc_magic.gpus.sampler import (
-            snapshot_with,  # A server that nobody asks never loads NVML.
-        )
+    def _sample_as_json(self, kernels: list[Kernel]) -> str:
+        """Publishes the notebooks' paths for other processes, and returns the route's answer."""
+        # Imported late, so that a server that nobody asks never imports NVML's bindings.
+        from tfalloc_magic.gpus.sampler import snapshot_with
 
         root = self._server.root_dir
         self._publisher.publish(
             {k.connection_file: os.path.join(root, k.notebook) for k in kernels if k.notebook}
         )
-        data = document(snapshot_with({kernel.pid: kernel.notebook for kernel in kernels}))
-        data["kernels"] = [{name: getattr(k, name) for name in _KERNEL_FIELDS} for k in kernels]
+        snapshot = snapshot_with({kernel.pid: kernel.notebook for kernel in kernels})
+        data = document(snapshot)
+        data["kernels"] = [kernel.as_json() for kernel in kernels]
+        data["view"] = sidebar.render(View(snapshot), kernels)
         return json.dumps(data)

@@ -1,6 +1,4 @@
-"""This server's kernels. They are listed anew each time, as restarts and renames change them."""
-
-from __future__ import annotations
+"""Lists this server's kernels, anew each time, since restarts and renames change them."""
 
 import os
 from dataclasses import dataclass
@@ -9,31 +7,41 @@ from typing import Any
 from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 from jupyter_core.utils import ensure_async
 
+_JSON_FIELDS = ("id", "pid", "state", "last_activity", "path", "type")
+
 
 @dataclass(frozen=True)
 class Kernel:
+    """One of the server's kernels, with its session if it has one."""
+
     id: str
     pid: int
     state: str | None
+    """Its execution state, such as idle or busy."""
     last_activity: float | None
     path: str | None
-    """Of its session, from the server's root."""
+    """The session's path, from the server's root."""
     type: str | None
-    """Of its session: notebook, console or file."""
+    """The session's type: notebook, console or file."""
     name: str | None
     connection_file: str
 
     @property
     def notebook(self) -> str | None:
-        """A console's path is a random id, so it goes by its name."""
+        """What the views call it. A console's path is a random id, so it goes by its name."""
         return self.name or self.path if self.type == "console" else self.path
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the fields that clients get."""
+        return {name: getattr(self, name) for name in _JSON_FIELDS}
 
 
 async def list_kernels(server: Any) -> list[Kernel]:
-    """Those on this machine: the pid of a kernel behind a gateway means nothing here."""
+    """Returns the kernels on this machine: the pid of one behind a gateway means nothing here."""
     sessions: dict[str, dict[str, Any]] = {}
     for session in await ensure_async(server.session_manager.list_sessions()):
         kernel_id = (session.get("kernel") or {}).get("id", "")
+        # A console may be attached to a notebook's kernel, which keeps the notebook's name.
         if kernel_id not in sessions or session["type"] == "notebook":
             sessions[kernel_id] = session
     kernels = []

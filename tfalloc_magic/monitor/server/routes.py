@@ -1,6 +1,4 @@
-"""The routes under {base_url}tfalloc/. See docs/monitor.md."""
-
-from __future__ import annotations
+"""Handles the routes under {base_url}tfalloc/."""
 
 import asyncio
 import json
@@ -16,13 +14,15 @@ from tfalloc_magic.monitor.server import actions
 from tfalloc_magic.monitor.server.feed import Feed
 from tfalloc_magic.monitor.server.kernels import list_kernels
 
-_PATIENCE = 8.0
-_MAX_BODY = 1024
+_SAMPLE_TIMEOUT = 8.0
+_MAX_BODY_BYTES = 1024
 
 _Action = Callable[[int, float, Collection[int]], None]
 
 
 class SnapshotHandler(APIHandler):
+    """The handler of GET snapshot."""
+
     auth_resource = "tfalloc"
     _track_activity = False  # Otherwise an open tab would keep an idle server from being culled.
 
@@ -33,7 +33,7 @@ class SnapshotHandler(APIHandler):
     @authorized
     async def get(self) -> None:
         try:
-            text = await self._feed.latest(_PATIENCE)
+            text = await self._feed.latest(_SAMPLE_TIMEOUT)
         except asyncio.TimeoutError:
             self.set_status(503)
             text = json.dumps({"message": "The NVIDIA driver is not answering."})
@@ -42,7 +42,7 @@ class SnapshotHandler(APIHandler):
 
 
 class ActionHandler(APIHandler):
-    """An action also needs the permission that interrupting a kernel needs."""
+    """The handler of POST stop and release, which also need the right to interrupt a kernel."""
 
     auth_resource = "tfalloc"
 
@@ -54,7 +54,7 @@ class ActionHandler(APIHandler):
     @authorized
     @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
     async def post(self) -> None:
-        pid, started = self._process()
+        pid, started = self._parse_body()
         kernels = {kernel.pid for kernel in await list_kernels(self.serverapp)}
         await asyncio.to_thread(self._action, pid, started, kernels)
         self.log.info("tfalloc: %s of process %d", self._action.__name__, pid)
@@ -62,9 +62,11 @@ class ActionHandler(APIHandler):
         self.set_status(204)
         self.finish()
 
-    def _process(self) -> tuple[int, float]:
+    def _parse_body(self) -> tuple[int, float]:
+        """Returns the pid and the start time of the process that the request names."""
+        raw = self.request.body
         try:
-            body = json.loads(self.request.body) if len(self.request.body) <= _MAX_BODY else None
+            body = json.loads(raw) if len(raw) <= _MAX_BODY_BYTES else None
         except (ValueError, RecursionError):
             body = None
         match body:
@@ -74,13 +76,12 @@ class ActionHandler(APIHandler):
 
 
 def add_routes(server: Any) -> None:
+    """Adds the routes to a Jupyter server, which calls this when it loads the extension."""
     feed = Feed(server)
     base = url_path_join(server.web_app.settings["base_url"], "tfalloc")
-    server.web_app.add_handlers(
-        ".*$",
-        [
-            (f"{base}/snapshot", SnapshotHandler, {"feed": feed}),
-            (f"{base}/stop", ActionHandler, {"feed": feed, "action": actions.stop}),
-            (f"{base}/release", ActionHandler, {"feed": feed, "action": actions.release}),
-        ],
-    )
+    routes = [
+        (f"{base}/snapshot", SnapshotHandler, {"feed": feed}),
+        (f"{base}/stop", ActionHandler, {"feed": feed, "action": actions.stop}),
+        (f"{base}/release", ActionHandler, {"feed": feed, "action": actions.release}),
+    ]
+    server.web_app.add_handlers(".*$", routes)

@@ -1,4 +1,7 @@
-"""The sidebar and the status bar, in JupyterLab and Notebook 7."""
+"""The sidebar, the status bar and the widget, in JupyterLab and Notebook 7.
+
+They are in one file so that they share one server and one tab, which are slow to start.
+"""
 
 import contextlib
 import re
@@ -9,8 +12,23 @@ from playwright.sync_api import expect
 
 from tests.gpusim.driver import hold, holder, uuid
 from tests.support.browser import Tab
-from tests.support.kernels import wait_until
+from tests.support.kernels import WITHOUT_TENSORFLOW, isolated, wait_until
 
+LOAD = "%load_ext tfalloc_magic"
+LOAD_WITHOUT_TENSORFLOW = f"%env PYTHONPATH={WITHOUT_TENSORFLOW['PYTHONPATH']}\n{LOAD}"
+ALLOCATE = """
+import tensorflow as tf
+tf.raw_ops.Empty(shape=[1 << 30], dtype=tf.uint8, init=False)
+"""
+COUNT_REQUESTS = """() => {
+    const settings = jupyterapp.serviceManager.serverSettings;
+    const fetch = window.uncountedFetch ??= settings.fetch;
+    window.snapshotRequests = 0;
+    settings.fetch = request => {
+        window.snapshotRequests += request.url.includes('/tfalloc/snapshot');
+        return fetch(request);
+    };
+}"""
 HOSTILE = "<img src=x onerror=document.title='run'>.ipynb"
 OVERFLOWING = """root => [...root.querySelectorAll('.tfa-line > *')]
     .filter(e => e.getBoundingClientRect().right > root.getBoundingClientRect().right + 0.5)
@@ -29,9 +47,9 @@ def test_two_notebooks_are_found_by_name_and_a_click_opens_one(lab, server):
     expect(lab.owner("first.ipynb").locator(".tfa-total")).to_have_text("4 GiB")
     expect(lab.owner("second.ipynb").locator(".tfa-total")).to_have_text("1.5 GiB")
     expect(lab.owner("second.ipynb")).to_contain_text(f"GPU 1 · pid {second.pid}")
-    card = lab.sidebar.get_by_role("listitem", name="GPU 0")
-    expect(card).to_contain_text(re.compile("First.*4 GiB.*of 16 GiB.*12 GiB free.*load 50%"))
-    expect(card.locator(".tfa-area")).to_have_attribute("d", re.compile(r"L[\d.]+,75\.0"))
+    gpu = lab.sidebar.get_by_role("listitem", name="GPU 0")
+    expect(gpu).to_contain_text(re.compile("First.*4 GiB.*of 16 GiB.*12 GiB free.*load 50%"))
+    expect(gpu.locator(".tfa-area")).to_have_attribute("d", re.compile(r"L[\d.]+,75\.0"))
 
     lab.sidebar.get_by_title("Open work/first.ipynb").click()
     expect(lab.status).to_have_text("GPU: 4 GiB")
@@ -119,22 +137,89 @@ def test_faults_of_the_driver_are_explained_and_end(lab, server, driver):
     expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("of 16 GiB")
 
 
+def test_the_widget_moves_during_a_busy_cell_and_is_saved_as_a_static_view(lab, machine, server):
+    busy = "import time; time.sleep(300)"
+    server.write_notebook("live.ipynb", LOAD_WITHOUT_TENSORFLOW, "%tfalloc monitor", busy)
+    lab.open("live.ipynb")
+    lab.run_all()
+    live, static = lab.page.locator(".tfm-live"), lab.page.locator(".tfm-static")
+    expect(live).to_contain_text("0 MiB of 24 GiB")
+    expect(static).to_be_attached()
+    expect(static).to_be_hidden()
+    with holder(machine, 5644, 1, env={"JPY_SESSION_NAME": "<img src=x>.ipynb"}):
+        expect(live).to_contain_text("6 GiB of 24 GiB")
+        expect(live.get_by_role("row").last).to_contain_text("<img src=x>.ipynb")
+        bar = live.get_by_role("img", name="GPU 1")
+        part = bar.locator("span").bounding_box()["width"] / bar.bounding_box()["width"]
+        assert part == pytest.approx(0.25, abs=0.01)
+    expect(live).to_contain_text("0 MiB of 24 GiB")
+    expect(lab.page.locator(".jp-InputPrompt").last).to_have_text("[*]:")
+
+    lab.command("docmanager:save")
+    lab.close_documents()
+    server.close_notebooks()
+    lab.open("live.ipynb")
+    expect(static).to_be_visible()
+    expect(static).to_contain_text(re.compile("Second.*0 MiB of 24 GiB.*As of"))
+    expect(lab.page.get_by_text(re.compile("Error displaying|Loading widget"))).to_be_hidden()
+
+
+def test_clearing_the_output_halts_the_widget(lab, server):
+    kernel = server.notebook("cleared.ipynb", LOAD_WITHOUT_TENSORFLOW, "%tfalloc monitor")
+    lab.open("cleared.ipynb")
+    lab.run_all()
+    expect(lab.page.locator(".tfm-live")).to_contain_text("of 24 GiB")
+    threads = "[thread.name for thread in __import__('threading').enumerate()]"
+    assert "tfalloc-monitor" in kernel.eval(threads)
+    lab.command("notebook:clear-all-cell-outputs")
+    wait_until(lambda: "tfalloc-monitor" not in kernel.eval(threads))
+
+
+def test_a_worker_is_stopped_and_a_kept_one_released(lab, machine, server):
+    kernel = server.notebook("train.ipynb")
+    kernel.ok(LOAD)
+    owner = lab.owner("train.ipynb")
+
+    busy = kernel.start(isolated(ALLOCATE + "import time; time.sleep(300)", "gpu=1 mem=4GB"))
+    (used,) = wait_until(lambda: [mib for mib in machine.usage(1).values() if mib > 1024], 120)
+    expect(owner).to_contain_text(re.compile(rf"Worker, cell \d+{used / 1024:.1f} / 4 GiB"))
+    expect(owner.get_by_text("idle")).to_be_hidden()
+    owner.get_by_role("button", name="Stop worker").click()
+    lab.dialog.get_by_role("button", name="Stop").click()
+    assert "SIGTERM" in kernel.finish(busy).error
+    assert machine.usage(1) == {}
+
+    kernel.isolated(ALLOCATE + "answer = 42", "gpu=1 mem=4GB keep")
+    expect(owner).to_contain_text(re.compile(r"Kept worker.*idle.*Release in [45]:\d\d"))
+    owner.get_by_role("button", name="Release now").click()
+    expect(owner).to_have_count(0)
+    assert machine.usage(1) == {}
+    assert kernel.eval("answer") == 42
+
+
+def test_a_server_of_an_older_release_is_named_as_the_problem(lab, server):
+    older = {name: value for name, value in server.snapshot().items() if name != "view"}
+    url = re.compile("/tfalloc/snapshot")
+    lab.page.route(url, lambda route: route.fulfill(json=older))
+    try:
+        expect(lab.sidebar.get_by_role("alert")).to_contain_text("Restart Jupyter")
+    finally:
+        lab.page.unroute(url)
+
+
 def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server):
     def requests_in(seconds):
-        lab.page.wait_for_timeout(500)
-        seen = []
+        """Runs the page's clock forward, and returns how often the page asked for a snapshot."""
+        lab.page.evaluate(COUNT_REQUESTS)
+        for _ in range(seconds):
+            lab.page.clock.run_for(1000)
+        return lab.page.evaluate("snapshotRequests")
 
-        def note(request):
-            seen.append(request)
-
-        lab.page.on("request", note)
-        lab.page.wait_for_timeout(1000 * seconds)
-        lab.page.remove_listener("request", note)
-        return sum(map(is_snapshot, seen))
-
+    lab.page.clock.install()
+    wait_until(lambda: requests_in(1))
     lab.page.evaluate("jupyterapp.shell.activateById('filebrowser')")
     expect(lab.sidebar).to_be_hidden()
-    assert requests_in(3.5) == 0
+    assert requests_in(5) == 0
 
     setting = "lab/api/settings/tfalloc-magic:plugin"
     assert server.request("PUT", setting, {"raw": '{"refreshSeconds": 0}'})[0] == 400
@@ -152,7 +237,7 @@ def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server):
     )
     lab.reload()
     expect(lab.sidebar).to_contain_text("of 16 GiB")  # The layout is restored.
-    assert requests_in(2.5) == 0
+    assert requests_in(5) == 0
     server.request("PUT", setting, {"raw": "{}"})
     lab.reload()
 

@@ -4,32 +4,33 @@ import { Poll } from '@lumino/polling';
 import { Signal } from '@lumino/signaling';
 
 import { Api } from './api';
-import { IHoldings, arrange } from './holdings';
+import { ISample, ISnapshot } from './view';
 
-export interface ISample {
+export interface ITimedSample extends ISample {
   time: number;
-  /** Percentages. */
-  memory: number | null;
-  load: number | null;
 }
 
 type Viewer = 'sidebar' | 'status bar';
 
 const HISTORY_SECONDS = 120;
+/** With a long refresh interval, the history grows to hold this many samples. */
 const MIN_SAMPLES = 30;
+/** The status bar alone asks this many times less often. */
 const STATUS_BAR_SLOWDOWN = 3;
 const MAX_RETRY_MS = 10000;
 
+/** The state that the sidebar and the status bar share. It emits `changed` for them to redraw. */
 export class Monitor {
   readonly changed = new Signal<this, void>(this);
-  readonly history = new Map<string, ISample[]>();
-  holdings: IHoldings | null = null;
-  /** Why the last request failed. The holdings are then out of date. */
+  /** Each place's samples, by its label, oldest first. */
+  readonly history = new Map<string, ITimedSample[]>();
+  snapshot: ISnapshot | null = null;
+  /** Why the last request failed. The snapshot is then out of date. */
   problem: string | null = null;
   /** The id of the kernel of the notebook in front. */
   currentKernel: string | null = null;
 
-  private seconds = 1;
+  private refreshSeconds = 1;
   private readonly viewers = new Set<Viewer>();
   private readonly poll = new Poll({
     auto: false,
@@ -42,11 +43,12 @@ export class Monitor {
     document.addEventListener('visibilitychange', () => this.refresh());
   }
 
-  setInterval(seconds: number): void {
-    this.seconds = seconds;
+  setRefreshSeconds(seconds: number): void {
+    this.refreshSeconds = seconds;
     this.refresh();
   }
 
+  /** Notes whether a view is on show. With none, the server is not asked. */
   setWatching(viewer: Viewer, watching: boolean): void {
     if (watching !== this.viewers.has(viewer)) {
       this.viewers[watching ? 'add' : 'delete'](viewer);
@@ -59,16 +61,17 @@ export class Monitor {
     this.changed.emit();
   }
 
+  /** Asks now, and from then on at the rate that the views on show need. */
   refresh(): void {
     const slowdown = this.viewers.has('sidebar') ? 1 : STATUS_BAR_SLOWDOWN;
-    const interval = 1000 * this.seconds * slowdown;
+    const interval = 1000 * this.refreshSeconds * slowdown;
     this.poll.frequency = { interval, backoff: true, max: Math.max(interval, MAX_RETRY_MS) };
     void this.poll.refresh();
   }
 
   private async sample(): Promise<void> {
     try {
-      this.record(arrange(await this.api.snapshot()));
+      this.record(await this.api.snapshot());
       this.problem = null;
     } catch (error) {
       this.problem = (error as Error).message;
@@ -78,19 +81,19 @@ export class Monitor {
     }
   }
 
-  private record(holdings: IHoldings): void {
-    const { time } = holdings.snapshot;
-    this.holdings = holdings;
-    const oldest = time - Math.max(HISTORY_SECONDS, MIN_SAMPLES * this.seconds);
-    for (const { label, used, total, card } of holdings.places) {
+  /** Keeps a snapshot as the latest, and adds it to the history. */
+  private record(snapshot: ISnapshot): void {
+    const { time } = snapshot;
+    this.snapshot = snapshot;
+    const oldest = time - Math.max(HISTORY_SECONDS, MIN_SAMPLES * this.refreshSeconds);
+    for (const { label, sample } of snapshot.view.places) {
       const past = (this.history.get(label) ?? []).filter(s => s.time > oldest && s.time < time);
-      const memory = used === null || !total ? null : (100 * used) / total;
       // Nothing is known about a pause or an outage, so the chart leaves a gap.
       const last = past[past.length - 1];
-      if (last && time - last.time > 10 + 2 * STATUS_BAR_SLOWDOWN * this.seconds) {
+      if (last && time - last.time > 10 + 2 * STATUS_BAR_SLOWDOWN * this.refreshSeconds) {
         past.push({ time: (last.time + time) / 2, memory: null, load: null });
       }
-      this.history.set(label, [...past, { time, memory, load: card?.utilization ?? null }]);
+      this.history.set(label, [...past, { time, ...sample }]);
     }
   }
 }
