@@ -39,11 +39,15 @@ def environment(extra=None):
 
 
 def wait_until(condition, timeout=60):
-    """Polls the condition, and returns its first true value."""
-    deadline = time.monotonic() + timeout
+    """Polls the condition, and returns its first true value.
+
+    The pauses grow, since a condition that runs a command would otherwise keep a core busy.
+    """
+    deadline, pause = time.monotonic() + timeout, 0.01
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.2)
     return value
 
 

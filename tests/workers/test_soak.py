@@ -52,17 +52,20 @@ def reservations(machine):
         return [line for line in sockets if prefix in line]
 
 
+def sleepers(machine):
+    """Yields the `sleep` commands that the cells started, wherever their parent is now."""
+    ledger = str(machine.ledger)
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.name() == "sleep" and process.environ().get("GPUSIM_DIR") == ledger:
+                yield process
+
+
 def leftovers(kernel, machine, folder):
     """Returns all that cells have left, but for the supervisor, the template and one spare."""
     descendants = psutil.Process(kernel.pid).children(recursive=True)
-    sleepers = [
-        process
-        for process in psutil.process_iter(["environ", "name", "status"])
-        if process.info["name"] == "sleep"
-        and (process.info["environ"] or {}).get("GPUSIM_DIR") == str(machine.ledger)
-    ]
     held = [*reservations(machine), *machine.usage(0)]
-    return [*descendants[3:], *sleepers, *held, *folder.iterdir()]
+    return [*descendants[3:], *sleepers(machine), *held, *folder.iterdir()]
 
 
 @pytest.mark.timeout(300 + 5 * CELLS)

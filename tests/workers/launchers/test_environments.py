@@ -25,8 +25,8 @@ def other():
 def test_one_notebook_uses_two_tensorflows(kernel, other):
     expected = subprocess.check_output([other, "-c", INSTALLED_VERSIONS], text=True)
     folder = os.path.dirname(os.path.dirname(other))
-    assert kernel.isolated(VERSIONS, f"python={folder}").stdout == expected
     assert kernel.isolated(VERSIONS).stdout != expected
+    assert kernel.isolated(VERSIONS, f"python={folder}").stdout == expected
 
 
 def test_data_and_code_cross_python_versions(kernel, other):
