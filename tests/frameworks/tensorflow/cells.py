@@ -13,28 +13,29 @@ _OPENING = """\
 keras.utils.set_random_seed(7)
 show = lambda ds: print([str(x) for x in ds.take(40).as_numpy_iterator()])
 """
-_NOTICE = re.compile(r"^tfalloc: (.*)\n", re.MULTILINE)
+NOTICE = re.compile(r"^tfalloc: (.*)\n", re.MULTILINE)
 
 
 def split(notebook):
-    """Cells are separated by a line of three dashes."""
+    """Returns the cells of a notebook, which a line of three dashes separates."""
     return (_OPENING + textwrap.dedent(notebook)).split("\n---\n")
 
 
 def run(nb, cell, **options):
+    """Runs one isolated cell. The result's `said` has its notices, and `stdout` all the rest."""
     trip = nb.isolated(_LISTEN + textwrap.dedent(cell), **options)
-    trip.said = "\n".join([*trip.notices, *_NOTICE.findall(trip.stdout)])
-    trip.stdout = _NOTICE.sub("", trip.stdout)
+    trip.said = "\n".join([*trip.notices, *NOTICE.findall(trip.stdout)])
+    trip.stdout = NOTICE.sub("", trip.stdout)
     return trip
 
 
 def apart(nb, notebook):
-    """What each cell printed and said, in a worker of its own."""
+    """Returns what each cell printed and said, in a worker of its own."""
     return [run(nb, cell) for cell in split(notebook)]
 
 
 def assert_same(nb, notebook):
-    """The cells print what they print in one process, and give no notice."""
+    """Asserts that the cells print what they print in one process, and give no notice."""
     together = run(nb, "\n".join(split(notebook)), park=False).stdout
     nb.worker.close()
     nb.worker = None

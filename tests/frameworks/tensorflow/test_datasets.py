@@ -182,15 +182,15 @@ def test_a_full_cache_keeps_its_contents_and_an_empty_one_is_left_alone(tf_nb):
     )
 
 
-def test_a_cache_too_large_to_travel_says_so(tf_nb):
+def test_a_cache_too_large_to_transfer_says_so(tf_nb):
     _, used = apart(
         tf_nb,
         """
-        from tfalloc_magic.frameworks.tensorflow.datasets import reducer as datasets
-        datasets.CACHE_LIMIT = 10
+        from tfalloc_magic.frameworks.tensorflow.datasets import recipes
+        recipes.CACHE_LIMIT = 10
         ds = tf.data.Dataset.range(9).shuffle(9).cache()
         show(ds)
-        del datasets
+        del recipes
         ---
         print(sorted(map(int, ds)))
         """,
@@ -276,7 +276,7 @@ def test_datasets_made_from_files(tf_nb):
 
 
 @pytest.mark.core
-def test_datasets_with_no_recorded_call_travel_as_graphs(tf_nb):
+def test_datasets_with_no_recorded_call_are_transferred_as_graphs(tf_nb):
     assert_same(
         tf_nb,
         """
@@ -344,7 +344,7 @@ def test_recording_keeps_nothing_alive_and_stays_out_of_errors(tf_nb):
         try:
             tf.data.Dataset.range(3).map(lambda x: x + "text")
         except Exception:
-            print("datasets_recording" in traceback.format_exc())
+            print("recording.py" in traceback.format_exc())
         del references
     """)
     assert result.stdout.split() == ["None", "None", "False"]

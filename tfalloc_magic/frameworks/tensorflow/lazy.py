@@ -138,19 +138,4 @@ def _pending_class(cls: Any) -> Any:
     return type(cls)(cls.__name__, (cls,), members)
 
 
-shell = _empty  # SHIM: use create
-waiting_arguments = pending_arguments  # SHIM: use pending_arguments
 real_kind = real_class  # SHIM: use real_class
-
-
-def defer(value: Any, build: Builder, arguments: tuple[Any, ...]) -> Any:
-    set_builder(value, build, arguments)  # SHIM: use create or set_builder
-    return value
-
-
-def reduction(*args: Any) -> tuple[Any, ...]:
-    return as_tuple(reduce(*args))  # SHIM: use reduce
-
-
-def as_tuple(plan: Reduction) -> tuple[Any, ...]:
-    return plan.make, plan.args, plan.state, None, None, plan.fill  # SHIM: use the Reduction

@@ -1,16 +1,17 @@
-"""The fallback for a Dataset whose constructor call is unknown: its serialized graph.
+"""Transfers a Dataset whose constructor call is unknown as its serialized graph.
 
 Those are the Datasets made before the extension was loaded, returned by a tf.function, or taken
 from a Dataset of Datasets.
 """
 
-from __future__ import annotations
-
-import sys
 import uuid
 from typing import Any
 
-from tfalloc_magic.frameworks.tensorflow.functions.graphs import internal
+import tensorflow as tf
+
+from tfalloc_magic.frameworks.tensorflow._compat import data as compat
+from tfalloc_magic.frameworks.tensorflow.datasets.recording import Call
+from tfalloc_magic.frameworks.tensorflow.functions.graphs import nodes_of, references
 from tfalloc_magic.notices import notify
 from tfalloc_magic.transfer.records import NotTransferable
 
@@ -24,18 +25,16 @@ _FRESH = {
 }
 
 
-def serialize(dataset: Any) -> tuple[bytes, str | None]:
-    """The graph, and the notice to give when it is used."""
-    tf = sys.modules["tensorflow"]
+def serialize(dataset: Any) -> Call:
+    """Returns a call that makes the whole pipeline from its graph, and says what that loses."""
     policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     try:
-        data = dataset._as_serialized_graph(external_state_policy=policy).numpy()
+        data = compat.SERIALIZED_GRAPH(dataset)(external_state_policy=policy).numpy()
     except tf.errors.OpError as error:
         reason = error.message.splitlines()[0]
         raise NotTransferable(f"TensorFlow cannot serialize it ({reason}): {_ADVICE}") from None
     graph = tf.compat.v1.GraphDef.FromString(data)
-    ops = {node.op for node in _nodes(graph)}
-    if any("PyFunc" in op for op in ops):
+    if any("PyFunc" in node.op for node in _nodes(graph)):
         raise NotTransferable(f"it calls Python code that was not recorded: {_ADVICE}")
     by_name = {node.name: node for node in graph.node}
     for node in graph.node:
@@ -50,34 +49,31 @@ def serialize(dataset: Any) -> tuple[bytes, str | None]:
         losses.append("its shuffled order starts anew")
     if any(node.op == "VarHandleOp" or node.op.startswith("Mutable") for node in graph.node):
         losses.append("it has its own copy of the variables and tables that it reads")
-    notice = f"A Dataset travelled as a graph, so {' and '.join(losses)}: {_ADVICE}."
-    return graph.SerializeToString(deterministic=True), notice if losses else None
+    notice = f"A Dataset was transferred as a graph, so {' and '.join(losses)}: {_ADVICE}."
+    data = graph.SerializeToString(deterministic=True)
+    return Call((data, dataset.element_spec, notice if losses else None), {}, factory=rebuild)
 
 
-def _nodes(graph: Any) -> list[Any]:
-    return [*graph.node, *(node for one in graph.library.function for node in one.node_def)]
-
-
-def rebuild(data: bytes, element_spec: Any, notice: str | None) -> Any:
-    tf = sys.modules["tensorflow"]
+def rebuild(data: bytes, element_spec: Any, notice: str | None) -> Call:
+    """Loads a graph, and returns the arguments of the class that wraps a variant tensor."""
     graph = tf.compat.v1.GraphDef.FromString(data)
-    _rename(graph)
+    _make_names_unique(graph)
     if notice:
         notify(notice)
     with tf.device("/CPU:0"):
         variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
-    return internal("python.data.ops.dataset_ops")._VariantDataset(variant, element_spec)
+    return Call((variant, element_spec), {})
 
 
-def _rename(graph: Any) -> None:
-    """Functions and resources are numbered in each process, so this one may have the same names."""
-    suffix = f"_{uuid.uuid4().hex[:8]}"
-    for function in graph.library.function:
-        function.signature.name += suffix
-    for node in _nodes(graph):
-        for name, value in node.attr.items():
-            if name == "shared_name" and value.s:
-                value.s += suffix.encode()
-            for reference in (value.func, *value.list.func):
-                if reference.name:
-                    reference.name += suffix
+def _nodes(graph: Any) -> list[Any]:
+    return [*graph.node, *nodes_of(graph.library)]
+
+
+def _make_names_unique(graph: Any) -> None:
+    """Renames functions and resources, which each process numbers from the same start."""
+    suffix, nodes = f"_{uuid.uuid4().hex[:8]}", _nodes(graph)
+    for named in [*references(nodes), *(one.signature for one in graph.library.function)]:
+        named.name += suffix
+    for node in nodes:
+        if "shared_name" in node.attr and node.attr["shared_name"].s:
+            node.attr["shared_name"].s += suffix.encode()

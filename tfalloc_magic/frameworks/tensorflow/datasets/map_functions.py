@@ -1,95 +1,96 @@
-"""The functions among a Dataset's arguments: those of `map`, `filter`, `scan` and the rest."""
+"""Transfers the functions among a Dataset's arguments: those of `map`, `filter` and the rest.
 
-from __future__ import annotations
+Each goes as the graph that it was first traced to. One whose graph cannot be saved is traced again
+under the globals that it first saw, and a digest tells whether it froze the same values.
+"""
 
 import contextlib
-import copy
-import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from tfalloc_magic.frameworks.tensorflow.datasets.recording import Call, Seen
+import tensorflow as tf
+
+from tfalloc_magic.frameworks.tensorflow._compat import data as compat
+from tfalloc_magic.frameworks.tensorflow.datasets.recording import Call, Globals
 from tfalloc_magic.frameworks.tensorflow.functions import graphs
-from tfalloc_magic.frameworks.tensorflow.functions.graphs import Trace, internal
 from tfalloc_magic.notices import notify
+from tfalloc_magic.private_names import optional
 
-_REDUCER_PARTS = ("_init_func", "_reduce_func", "_finalize_func")
 
-
-class StandIn:
+@dataclass(eq=False)
+class GraphFunction:
     """Takes a function's place when its Dataset is made again, and calls its first trace."""
+
+    graph: graphs.SavedGraph
+    input_spec: Any
+    output_spec: Any
 
     autograph_info__ = None  # Tells AutoGraph to leave it alone.
 
-    def __init__(self, trace: Trace, takes: Any, gives: Any) -> None:
-        self.trace, self.takes, self.gives = trace, takes, gives
-
     def __call__(self, *args: Any) -> Any:
-        structure = internal("python.data.util.structure")
-        given = args if type(self.takes) is tuple else args[0]
-        outputs = self.trace.call(structure.to_tensor_list(self.takes, given))
-        return structure.from_compatible_tensor_list(self.gives, outputs)
+        # tf.data unpacks an element that is a tuple, and passes any other as one argument.
+        element = args if type(self.input_spec) is tuple else args[0]
+        outputs = self.graph.call(compat.TO_TENSORS()(self.input_spec, element))
+        return compat.FROM_TENSORS()(self.output_spec, outputs)
 
 
-def prepare(dataset: Any, call: Call) -> Call:
-    """The call with stand-ins. A function that has none keeps what its trace needs instead."""
-    wrappers = _wrappers(dataset)
-    retraced = []
+def with_graphs(dataset: Any, call: Call) -> Call:
+    """Returns the call with a `GraphFunction` for each function whose graph can be saved."""
+    retraced: list[Any] = []
 
     def replace(argument: Any) -> Any:
-        if type(argument).__name__ == "Reducer":
-            argument = copy.copy(argument)
-            vars(argument).update({at: replace(vars(argument)[at]) for at in _REDUCER_PARTS})
-            return argument
-        wrapper = next((one for one in wrappers if _wraps(one, argument)), None)
+        if functions := _reducer_functions(argument):
+            return type(argument)(*map(replace, functions))
+        wrapper = next((one for one in wrappers if compat.wraps(one, argument)), None)
         if wrapper is None:
             return argument
-        wrappers.remove(wrapper)
-        trace = graphs.freeze(wrapper.function) if hasattr(wrapper.function, "graph") else None
-        if trace is None:
-            retraced.append(argument)
-            return argument
-        return StandIn(trace, wrapper._input_structure, wrapper.output_structure)
+        wrappers.remove(wrapper)  # A function that is given twice is traced twice.
+        compat.TO_TENSORS(), compat.FROM_TENSORS()  # Without these, its graph could not be called.
+        # The legacy functions of TensorFlow 1 have no graph.
+        if hasattr(wrapper.function, "graph") and (graph := graphs.save(wrapper.function)):
+            return GraphFunction(graph, compat.INPUT_STRUCTURE(wrapper), wrapper.output_structure)
+        retraced.append(argument)
+        return argument
 
-    args = tuple(map(replace, call.args))
-    kwargs = {name: replace(argument) for name, argument in call.kwargs.items()}
-    return Call(args, kwargs, call.maker, call.seen if retraced else [], prepared=True)
-
-
-def _wrappers(dataset: Any) -> list[Any]:
-    kind = internal("python.data.ops.structured_function").StructuredFunctionWrapper
-    return [value for value in vars(dataset).values() if type(value) is kind]
-
-
-def _wraps(wrapper: Any, argument: Any) -> bool:
-    if wrapper._func is argument:
-        return True
-    # `group_by_window` traces closures of its own, which only convert what the user's return.
-    if getattr(wrapper._func, "__name__", "") in ("key_func_wrapper", "window_size_func_wrapper"):
-        return any(cell.cell_contents is argument for cell in wrapper._func.__closure__)
-    return False
+    with optional(graphs.RETRACED, notify):
+        wrappers = _wrappers(dataset) if any(map(callable, arguments_of(call))) else []
+        args = tuple(map(replace, call.args))
+        kwargs = {name: replace(argument) for name, argument in call.kwargs.items()}
+        return Call(args, kwargs, call.globals if retraced else ())
+    return call
 
 
 def arguments_of(call: Call) -> list[Any]:
+    """Returns a call's arguments, and the functions inside them."""
     given = [*call.args, *call.kwargs.values()]
-    reducers = [one for one in given if type(one).__name__ == "Reducer"]
-    return given + [vars(one)[at] for one in reducers for at in _REDUCER_PARTS]
+    return given + [function for one in given for function in _reducer_functions(one)]
+
+
+def graphs_of(call: Call) -> list[graphs.SavedGraph]:
+    """Returns the graphs that have replaced a call's functions."""
+    return [one.graph for one in arguments_of(call) if isinstance(one, GraphFunction)]
 
 
 def is_retraced(call: Call) -> bool:
-    """Whether making the Dataset again runs any Python function."""
-    return call.maker is None and any(
-        callable(one) and not isinstance(one, StandIn | type) for one in arguments_of(call)
+    """Returns whether calling the constructor again traces any of the user's Python functions."""
+    return call.factory is None and any(
+        callable(one) and not isinstance(one, GraphFunction | type) for one in arguments_of(call)
     )
 
 
-def digest(dataset: Any) -> list[str]:
-    return [graphs.constants_digest(wrapper.function) for wrapper in _wrappers(dataset)]
+def digests(dataset: Any) -> list[str]:
+    """Returns a digest of what each of a step's functions froze."""
+    with optional(graphs.RETRACED, notify):
+        return [graphs.constants_digest(wrapper.function) for wrapper in _wrappers(dataset)]
+    return [""]
 
 
-def check(dataset: Any, expected: list[str]) -> None:
-    if digest(dataset) != expected:
-        names = [getattr(one._func, "__name__", "function") for one in _wrappers(dataset)]
+def check_digests(dataset: Any, call: Call, expected: list[str]) -> None:
+    """Gives a notice if a step's functions froze other values when they were traced again."""
+    if digests(dataset) != expected:
+        functions = filter(callable, arguments_of(call))
+        names = [getattr(one, "__name__", "function") for one in functions]
         notify(
             f"A Dataset had to trace {' and '.join(names)} again, and froze other values than it "
             "first did. Make the Dataset in the cell that uses it, or use `keep`."
@@ -97,18 +98,21 @@ def check(dataset: Any, expected: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def globals_as_seen(seen: Seen) -> Iterator[None]:
-    """Only for the trace: what a graph calls through `tf.py_function` sees the live globals."""
+def tracing_again(recorded: Globals) -> Iterator[None]:
+    """Gives functions their recorded globals, and hides their side effects, until the block ends.
+
+    What a graph later calls through `tf.py_function` sees the live globals, as it did at first.
+    """
     missing = object()
     live = [
         (function.__globals__, name, function.__globals__.get(name, missing))
-        for function, values in seen
+        for function, values in recorded
         for name in values
     ]
     try:
-        for function, values in seen:
+        for function, values in recorded:
             function.__globals__.update(values)
-        with graphs.quietly():
+        with graphs.without_side_effects():
             yield
     finally:
         for scope, name, value in live:
@@ -119,14 +123,25 @@ def globals_as_seen(seen: Seen) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def as_graphs() -> Iterator[None]:
-    """A stand-in has no Python to step through, and no reason to warn that it runs as a graph."""
-    tf, debug = sys.modules["tensorflow"], internal("python.data.ops.debug_mode")
-    eager, debugging = tf.config.functions_run_eagerly(), debug.DEBUG_MODE
-    tf.config.run_functions_eagerly(False)
-    debug.toggle_debug_mode(False)
-    try:
+def calling_graphs() -> Iterator[None]:
+    """Turns off the debugging modes, as a `GraphFunction` has no Python code to step through."""
+    with contextlib.ExitStack() as restore:
+        restore.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+        tf.config.run_functions_eagerly(False)
+        with optional("a transferred Dataset may fail in tf.data's debug mode"):
+            restore.callback(compat.DEBUG_MODE.set, compat.DEBUG_MODE())
+            compat.DEBUG_MODE.set(False)
         yield
-    finally:
-        tf.config.run_functions_eagerly(eager)
-        debug.toggle_debug_mode(debugging)
+
+
+def _wrappers(dataset: Any) -> list[Any]:
+    """Returns the objects in which a step keeps the traces of its functions."""
+    cls = compat.WRAPPER()
+    return [value for value in vars(dataset).values() if type(value) is cls]
+
+
+def _reducer_functions(argument: Any) -> list[Any]:
+    """Returns the three functions in the argument of `group_by_reducer`, and none for any other."""
+    if type(argument) is tf.data.experimental.Reducer:
+        return [argument.init_func, argument.reduce_func, argument.finalize_func]
+    return []

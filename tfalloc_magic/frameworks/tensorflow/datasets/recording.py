@@ -1,214 +1,213 @@
-"""Notes on each Dataset the constructor call that made it.
+"""Patches tf.data to record what a Dataset and its iterators do not remember.
 
-The note is taken in `__new__`, so it covers every Dataset class, whoever wrote it, and puts no
-frame of ours into the traceback of a call that fails. It lives and dies with its Dataset.
+The main record is the constructor call that made each Dataset. It is taken in `__new__`, so it
+covers every Dataset class, whoever wrote it, and puts no frame of ours into the traceback of a call
+that fails. It lives and dies with its Dataset.
+
+Importing this module does not import TensorFlow, and installing `FEATURES` lists no devices.
 """
 
-from __future__ import annotations
-
-import functools
+import inspect
 import sys
 import types
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
-from tfalloc_magic.frameworks.patches import Feature, install
-from tfalloc_magic.frameworks.tensorflow.functions.graphs import internal
-from tfalloc_magic.frameworks.tensorflow.reducers import summaries
-from tfalloc_magic.frameworks.tensorflow.state import op_seeds
-from tfalloc_magic.notices import notify
+from tfalloc_magic.frameworks.patches import Feature, Patch, around
+from tfalloc_magic.frameworks.tensorflow._compat import data as compat
+from tfalloc_magic.private_names import MissingName
 
 CALL = "_tfalloc_call"
+"""The attribute of a Dataset that holds its `Call`."""
 SEED_GENERATOR = "_tfalloc_seed_generator"
-POSITION = "_tfalloc_position"
+"""The attribute of a shuffle's variant tensor that holds its seed generator."""
 _PLAIN = (bool, int, float, str, bytes, type(None), types.FunctionType)
 
-# Each function that a map function reaches, with the plain globals that it saw.
-Seen = list[tuple[types.FunctionType, dict[str, Any]]]
+positions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+"""How many elements each iterator has given, if that is known."""
+pinned_seeds: ContextVar[tuple[int, int] | None] = ContextVar("pinned_seeds", default=None)
+"""The seeds for a constructor to draw. No argument can set them: it is mixed with the global."""
+
+Globals = Sequence[tuple[types.FunctionType, dict[str, Any]]]
+"""Each notebook function that some arguments reach, with the plain globals that it named."""
 
 
 @dataclass
 class Call:
+    """The call that made a Dataset."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    maker: Any = None  # A function that returns the Dataset; None for its class's constructor.
-    seen: Seen = field(default_factory=list)
-    prepared: bool = False  # The traced functions among the arguments have their stand-ins.
+    globals: Globals = ()
+    factory: Callable[..., "Call"] | None = None
+    """Turns the arguments into the constructor's. None if they are the constructor's already."""
 
 
-def record() -> None:  # SHIM: use features.install
-    """Starts recording, once TensorFlow is imported. Does not list devices."""
-    install(*FEATURES)
-    _install(op_seeds.watch)
-    _install(summaries.watch)
+def _eagerly() -> Any:
+    return sys.modules["tensorflow"].executing_eagerly()
 
 
-@functools.cache
-def _install(hook: Callable[[], None]) -> None:
-    try:
-        hook()
-    except (AttributeError, ImportError, KeyError) as error:
-        notify(f"This TensorFlow has moved a part that values need to travel exactly: {error}")
+def _recording_new(original: Any) -> Any:
+    """Returns a `__new__` that records its arguments."""
+    if original is not object.__new__:  # One of TensorFlow's own would be bypassed.
+        raise MissingName(compat.DATASET_NEW)
 
-
-def _record_calls() -> None:
-    base = internal("python.data.ops.dataset_ops").DatasetV2
-    eagerly = sys.modules["tensorflow"].executing_eagerly
-    initialise = base.__init__
-
-    def __new__(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         dataset: Any = object.__new__(cls)
-        if eagerly():
-            seen: Seen = []
-            for argument in (*args, *kwargs.values()):
-                _note_globals(argument, seen)
-            if cls.__name__ not in _SOURCES:
-                args, kwargs = _copied(args), _copied(kwargs)
-            vars(dataset)[CALL] = Call(args, kwargs, seen=seen)
+        if _eagerly():
+            found = _globals_of([*args, *kwargs.values()])
+            if not compat.is_source(dataset):
+                args, kwargs = _snapshot(args), _snapshot(kwargs)
+            vars(dataset)[CALL] = Call(args, kwargs, found)
         return dataset
 
-    @functools.wraps(initialise)
-    def __init__(dataset: Any, variant_tensor: Any) -> None:
-        __tracebackhide__ = True
-        initialise(dataset, variant_tensor)
-        if type(dataset).__name__ in _SOURCES and CALL in vars(dataset):
-            _forget_data(dataset)
-
-    base.__new__, base.__init__ = staticmethod(__new__), __init__
+    return staticmethod(__new__)
 
 
-_SOURCES = ("_TensorDataset", "_TensorSliceDataset", "_ListDataset")
+def _release_data(initialise: Any, dataset: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Drops a source's data from its call: the caller may change it, or delete it to make room."""
+    __tracebackhide__ = True
+    initialise(dataset, *args, **kwargs)
+    if (call := vars(dataset).get(CALL)) and call.args and compat.is_source(dataset):
+        tf = sys.modules["tensorflow"]
+        # Datasets among the data stay, as only their variant tensors could be read back.
+        specs = tf.nest.flatten(dataset.element_spec)
+        if not any(isinstance(spec, tf.data.DatasetSpec) for spec in specs):
+            call.args = (None, *call.args[1:])
 
 
-def _forget_data(dataset: Any) -> None:
-    """A source has its own copy of the data. The caller's may be changed, or deleted for room."""
-    tf = sys.modules["tensorflow"]
-    specs = tf.nest.flatten(dataset.element_spec)
-    if not any(isinstance(spec, tf.data.DatasetSpec) for spec in specs):
-        call = vars(dataset)[CALL]
-        call.args = (None, *call.args[1:])
-
-
-def source_data(dataset: Any, call: Call) -> tuple[Any, ...]:
-    """The call's arguments, with the data that `_forget_data` dropped."""
-    kind = type(dataset).__name__
-    if kind not in _SOURCES or call.args[0] is not None:
-        return call.args
-    structure, nest = internal("python.data.util.structure"), internal("python.data.util.nest")
-    spec, tensors = dataset.element_spec, dataset._tensors
-    if kind == "_ListDataset":
-        step = len(nest.flatten(spec))
-        starts = range(0, len(tensors), step)
-        data = [nest.pack_sequence_as(spec, tensors[start : start + step]) for start in starts]
-    else:
-        if kind == "_TensorSliceDataset":
-            spec = nest.map_structure(lambda one: one._batch(tensors[0].shape[0]), spec)
-        data = structure.from_compatible_tensor_list(spec, tensors)
-    return (data, *call.args[1:])
-
-
-def _copied(value: Any) -> Any:
-    """Arguments as they are now: the caller may go on to change a list of file names."""
-    kind = type(value)
-    if kind is list or kind is tuple:
-        return kind(map(_copied, value))
-    if kind is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    if kind.__name__ == "ndarray":
+def _snapshot(value: Any) -> Any:
+    """Returns arguments as they are now: the caller may go on to change a list of file names."""
+    cls = type(value)
+    if cls is list or cls is tuple:
+        return cls(map(_snapshot, value))
+    if cls is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if cls.__name__ == "ndarray":
         return value.copy()
-    if kind.__name__ == "Options" and hasattr(value, "merge"):
-        return value.merge(kind())
+    if cls.__name__ == "Options" and hasattr(value, "merge"):
+        return value.merge(cls())
     return value
 
 
-def _note_globals(function: Any, seen: Seen) -> None:
-    if type(function) is not types.FunctionType or function.__module__ != "__main__":
-        return
-    if any(function is other for other, _ in seen):
-        return
-    names: set[str] = set()
-    codes = [function.__code__]
-    for code in codes:
-        names.update(code.co_names)
-        codes.extend(one for one in code.co_consts if isinstance(one, types.CodeType))
-    scope = function.__globals__
-    values = {name: scope[name] for name in sorted(names & scope.keys()) if _is_plain(scope[name])}
-    seen.append((function, values))
-    for value in values.values():
-        _note_globals(value, seen)
+def _globals_of(values: list[Any]) -> Globals:
+    """Returns the plain globals that the notebook's functions among `values` name, in any depth."""
+    found: dict[types.FunctionType, dict[str, Any]] = {}
+    for value in values:  # Both lists grow as they are read.
+        if type(value) is types.FunctionType and value.__module__ == "__main__":
+            if value in found:
+                continue
+            codes, scope = [value.__code__], value.__globals__
+            for code in codes:
+                codes.extend(one for one in code.co_consts if isinstance(one, types.CodeType))
+            names = sorted({name for code in codes for name in code.co_names} & scope.keys())
+            found[value] = {name: scope[name] for name in names if _is_plain(scope[name])}
+            values.extend(found[value].values())
+    return list(found.items())
 
 
 def _is_plain(value: Any) -> bool:
-    """Small and immutable, so that remembering it keeps nothing else alive."""
+    """Returns whether a value is small and immutable, so that keeping it keeps nothing else."""
     if type(value) is tuple:
         return len(value) < 20 and all(map(_is_plain, value))
     return type(value) in _PLAIN and sys.getsizeof(value) < 10_000
 
 
-def from_generator(*args: Any, **kwargs: Any) -> Any:
-    return internal("python.data.ops.from_generator_op")._from_generator(*args, **kwargs)
+def _record_generator(make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Records `from_generator` as one call, since its steps hold closures over its locks."""
+    __tracebackhide__ = True
+    dataset = make(*args, **kwargs)
+    if CALL in vars(dataset):
+        vars(dataset)[CALL] = Call(_snapshot(args), kwargs, factory=_from_generator)
+    return dataset
 
 
-def _record_generators() -> None:
-    """The classes behind `from_generator` are given closures over its locks and iterators."""
-    module = internal("python.data.ops.from_generator_op")
-    make = module._from_generator
-
-    @functools.wraps(make)
-    def _from_generator(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        dataset = make(*args, **kwargs)
-        if CALL in vars(dataset):
-            inner = vars(dataset)[CALL]
-            vars(dataset)[CALL] = Call(_copied(args), kwargs, maker=from_generator, prepared=True)
-            vars(dataset)[f"{CALL}_inner"] = inner
-        return dataset
-
-    module._from_generator = _from_generator
+def _from_generator(*args: Any, **kwargs: Any) -> Any:
+    """Calls `from_generator` without the patch, and returns the call that made its last step."""
+    if call := vars(inspect.unwrap(compat.FROM_GENERATOR())(*args, **kwargs)).get(CALL):
+        return call
+    raise MissingName(compat.DATASET_NEW)
 
 
-def _keep_seed_generators() -> None:
-    """Hands each shuffle the seed generator that it would make itself, and keeps the handle.
+_SHUFFLE_PARAMETERS = ("seed", "seed2", "reshuffle_each_iteration", "seed_generator")
+
+
+def _keep_seed_generator(shuffle: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Hands a shuffle the seed generator that it would make itself, and keeps the handle.
 
     Its epoch can then be read through a shuffle of one element. Through the real one, that takes
     20 seconds for a buffer of a million.
     """
-    ops = internal("python.ops.gen_dataset_ops")
-    eagerly, make = sys.modules["tensorflow"].executing_eagerly, ops.shuffle_dataset_v3
-
-    @functools.wraps(make)
-    def shuffle_dataset_v3(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if not eagerly() or not {"seed", "seed2", "reshuffle_each_iteration"} <= kwargs.keys():
-            return make(*args, **kwargs)
-        reshuffle = kwargs["reshuffle_each_iteration"] in (None, True)
-        handle, _ = ops.anonymous_seed_generator(kwargs["seed"], kwargs["seed2"], reshuffle)
-        variant = make(*args, **{**kwargs, "seed_generator": handle})
-        setattr(variant, SEED_GENERATOR, handle)
-        return variant
-
-    ops.shuffle_dataset_v3 = shuffle_dataset_v3
+    __tracebackhide__ = True
+    if not _eagerly() or not kwargs.keys() >= {*_SHUFFLE_PARAMETERS}:
+        return shuffle(*args, **kwargs)
+    reshuffle = kwargs["reshuffle_each_iteration"] in (None, True)  # None is the op's default.
+    handle, _ = compat.NEW_SEED_GENERATOR()(kwargs["seed"], kwargs["seed2"], reshuffle)
+    variant = shuffle(*args, **{**kwargs, "seed_generator": handle})
+    setattr(variant, SEED_GENERATOR, handle)
+    return variant
 
 
-def _count_steps() -> None:
-    """TensorFlow cannot save every iterator. For the others, the position is all there is."""
-    kind = internal("python.data.ops.iterator_ops").OwnedIterator
-    eagerly, step = sys.modules["tensorflow"].executing_eagerly, kind._next_internal
-
-    @functools.wraps(step)
-    def _next_internal(iterator: Any) -> Any:
-        __tracebackhide__ = True
-        element = step(iterator)
-        state = vars(iterator)
-        position = state.get(POSITION, 0)
-        state[POSITION] = position + 1 if position is not None and eagerly() else None
-        return element
-
-    kind._next_internal = _next_internal
+def _draw_seeds(get_seed: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Returns the pinned seeds while a Dataset is made again, and otherwise TensorFlow's."""
+    __tracebackhide__ = True
+    if seeds := pinned_seeds.get():
+        tf = sys.modules["tensorflow"]
+        return tuple(tf.constant(seed, tf.int64) for seed in seeds)
+    return get_seed(*args, **kwargs)
 
 
-FEATURES = tuple(
-    Feature("Datasets may not be transferred exactly", (), functools.partial(_install, hook))
-    for hook in (_record_calls, _record_generators, _keep_seed_generators, _count_steps)
+def _start_count(create: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Starts counting a new iterator's steps, as TensorFlow cannot save every iterator."""
+    __tracebackhide__ = True
+    positions[iterator] = 0
+    return create(iterator, *args, **kwargs)
+
+
+def _count_step(step: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Counts one step. After one in a trace the position is unknown, since a graph runs unseen."""
+    __tracebackhide__ = True
+    element = step(iterator, *args, **kwargs)
+    if not _eagerly():
+        positions.pop(iterator, None)
+    elif iterator in positions:
+        positions[iterator] += 1
+    return element
+
+
+def _forget_positions() -> bool:
+    """Makes it safe to stop counting, after which the positions would go stale."""
+    positions.clear()
+    return True
+
+
+FEATURES = (
+    Feature(
+        "Datasets are transferred as graphs, without their Python code, epochs and caches",
+        [Patch(compat.DATASET_NEW, _recording_new), around(compat.DATASET_INIT, _release_data)],
+        # After `del cls.__new__`, CPython passes the arguments to `object.__new__`, which raises.
+        removable=lambda: False,
+    ),
+    Feature(
+        "Datasets from `from_generator` may not be transferred",
+        [around(compat.FROM_GENERATOR, _record_generator)],
+        removable=lambda: False,  # Its steps would still be recorded, each with its closures.
+    ),
+    Feature(
+        "transferring a shuffled Dataset with a large buffer is slow",
+        [around(compat.SHUFFLE_OP, _keep_seed_generator, *_SHUFFLE_PARAMETERS)],
+        check=compat.NEW_SEED_GENERATOR,
+    ),
+    Feature(
+        "a shuffled Dataset may get other seeds in each worker",
+        [around(compat.GET_SEED, _draw_seeds)],
+    ),
+    Feature(
+        "an iterator that TensorFlow cannot save is not transferred",
+        [around(compat.CREATE_ITERATOR, _start_count), around(compat.NEXT_ELEMENT, _count_step)],
+        removable=_forget_positions,
+    ),
 )

@@ -1,101 +1,119 @@
-"""One trace of a tf.function: the arguments it was made for, and its graph if that can travel."""
+"""Reads the traces out of a tf.function, and puts them into one in another process.
 
-from __future__ import annotations
+Without its traces, a function's next call would trace again, and `tf.saved_model.save` would write
+a model with nothing to call. The kernel loads this module, so it must not import TensorFlow.
+"""
 
-import inspect
 import sys
 from dataclasses import dataclass
 from typing import Any
 
+from tfalloc_magic.frameworks.tensorflow._compat import functions as compat
 from tfalloc_magic.frameworks.tensorflow.functions import graphs
-from tfalloc_magic.frameworks.tensorflow.functions.graphs import Trace, internal
+from tfalloc_magic.notices import notify
+from tfalloc_magic.private_names import optional
 
-_MARK = "_tfalloc_trace"
+LOST = "a tf.function loses its traces. It will trace again when called: call it before saving it"
+_SAVED = "_tfalloc_trace"
 
 
 @dataclass(frozen=True)
-class Traced:
+class Trace:
+    """One trace. Its arguments and its result have specs in place of tensors."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-    trace: Trace | None
+    graph: graphs.SavedGraph | None
+    """None if the function must be traced again."""
     digest: str
+    """Tells whether tracing it again froze the same values."""
     platform: tuple[str, bool]
 
-    def usable_here(self) -> bool:
-        """Keras chooses kernels while it traces: a graph made on a GPU may not run without one."""
-        trace = self.trace
-        return trace is not None and not trace.custom_gradients and self.platform == _platform()
-
-    def stand_in(self, *args: Any, **kwargs: Any) -> Any:
+    def call_graph(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the Python function's place while TensorFlow traces the same arguments again."""
-        assert self.trace is not None
-        graph = sys.modules["tensorflow"].compat.v1.get_default_graph()
-        outputs = self.trace.call([graph.get_tensor_by_name(name) for name in self.trace.inputs])
-        result = internal("core.function.trace_type").from_value(self.result)
-        types = internal("core.function.polymorphism.function_type")
-        return types.FunctionType([], return_annotation=result).pack_output(outputs)
+        assert self.graph is not None
+        outer = sys.modules["tensorflow"].compat.v1.get_default_graph()
+        outputs = self.graph.call([outer.get_tensor_by_name(name) for name in self.graph.inputs])
+        return compat.pack_outputs(self.result, outputs)
 
-    def mark(self, concrete: Any) -> None:
-        """Lets the first graph travel on, so that it is not wrapped once more by every worker."""
-        vars(concrete)[_MARK] = self.trace, self.digest, self.platform
+    def attach_to(self, concrete: Any) -> None:
+        """Makes `concrete` pass the first graph on, or each worker would wrap it once more."""
+        vars(concrete)[_SAVED] = self.graph, self.digest, self.platform
 
 
-def _platform() -> tuple[str, bool]:
-    tf = sys.modules["tensorflow"]
-    return tf.__version__, bool(tf.config.list_logical_devices("GPU"))
+def read_all(function: Any) -> list[Trace]:
+    """Returns the traces of a tf.function that a call could still match."""
+    with optional(LOST, notify), compat.relying_on("FunctionCache"):
+        # One that makes variables is traced twice for its first arguments: the second counts.
+        latest = {
+            tuple(concrete.function_type.parameters.values()): concrete
+            for concrete in compat.TRACES(function).values()
+        }
+        return list(filter(None, map(read, latest.values())))
+    return []
 
 
-def all_of(function: Any) -> list[Traced]:
-    # A function that makes variables is traced twice for its first arguments: the second counts.
-    latest = {
-        tuple(concrete.function_type.parameters.values()): concrete
-        for concrete in function._function_cache.values()
-    }
-    return [traced for traced in map(one_of, latest.values()) if traced is not None]
-
-
-def one_of(concrete: Any) -> Traced | None:
-    """None if no call could match this trace again, as when an argument has been deleted."""
+@compat.relying_on("FunctionType")
+def read(concrete: Any) -> Trace | None:
+    """Returns a concrete function's trace; None if no call can match it, as after `del` of one."""
+    spec_class = sys.modules["tensorflow"].TypeSpec
     args, kwargs = [], {}
     try:
         for name, parameter in concrete.function_type.parameters.items():
-            if parameter.kind == inspect.Parameter.KEYWORD_ONLY:
-                kwargs[name] = _example(parameter.type_constraint)
+            example = compat.example_of(parameter.type_constraint, spec_class)
+            if parameter.kind == parameter.KEYWORD_ONLY:
+                kwargs[name] = example
             else:
-                args.append(_example(parameter.type_constraint))
+                args.append(example)
     except LookupError:
         return None
-    if _MARK not in vars(concrete):
-        trace = graphs.freeze(concrete)
-        vars(concrete)[_MARK] = trace, graphs.constants_digest(concrete), _platform()
-    trace, digest, platform = vars(concrete)[_MARK]
+    if _SAVED not in vars(concrete):
+        digest = graphs.constants_digest(concrete)
+        vars(concrete)[_SAVED] = graphs.save(concrete), digest, _platform()
+    graph, digest, platform = vars(concrete)[_SAVED]
     try:
-        result = _example(concrete.function_type.output)
-    except LookupError:
-        trace = result = None
-    return Traced(tuple(args), kwargs, result, trace, digest, platform)
+        result = compat.example_of(concrete.function_type.output, spec_class)
+    except LookupError:  # The graph's flat outputs could not be given their structure again.
+        graph = result = None
+    return Trace(tuple(args), kwargs, result, graph, digest, platform)
 
 
-def _example(kind: Any) -> Any:
-    """A value, with specs for its tensors, whose trace type is `kind`."""
-    if isinstance(kind, sys.modules["tensorflow"].TypeSpec):
-        return kind
-    name = type(kind).__name__
-    if name == "Literal":
-        return kind.value
-    if name == "Weakref" and (value := kind._ref()) is not None:
-        return value
-    if name == "Tuple":
-        return tuple(map(_example, kind.components))
-    if name == "List":
-        return list(_example(kind.components_tuple))
-    if name == "Dict":
-        items = {key: _example(value) for key, value in kind.mapping.items()}
-        container = kind._placeholder_type
-        return container(items) if container.__name__ == "OrderedDict" else items
-    if name == "NamedTuple":
-        return kind._placeholder_type(*_example(kind.attributes))
-    if name == "Attrs":
-        return kind._placeholder_type(*_example(kind.named_attributes.attributes))
-    raise LookupError(name)
+def restore_all(function: Any, traces: list[Trace]) -> None:
+    """Puts traces into a new tf.function, with a notice for each that will not behave as before."""
+    subject = f"tf.function {function.name}"
+    for trace in traces:
+        try:
+            if not _restore(function, trace):
+                notify(
+                    f"The {subject} had to be traced again, and froze other values than it first "
+                    "did. Use `keep` to hold on to the first trace."
+                )
+        except Exception as error:  # Tracing again runs the user's code, which may raise anything.
+            reason = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            notify(
+                f"The {subject} has lost a trace ({reason}). It will trace again when called: "
+                "call it before saving it."
+            )
+    if any(trace.graph and trace.graph.has_seeded_ops for trace in traces):
+        notify(
+            f"The seeded random ops in the {subject} start their sequence again in each worker. "
+            "Draw from a tf.random.Generator, or use `keep`."
+        )
+
+
+def _restore(function: Any, trace: Trace) -> bool:
+    """Adds one trace, from its graph if possible. Returns False if it froze other values."""
+    # Keras chooses kernels while it traces, so a graph made on a GPU may not run without one.
+    if trace.graph and not trace.graph.needs_custom_gradient and trace.platform == _platform():
+        trace.attach_to(compat.add_trace(function, trace.call_graph, trace.args, trace.kwargs))
+        return True
+    with graphs.without_side_effects():
+        concrete = function.get_concrete_function(*trace.args, **trace.kwargs)
+    return not trace.digest or graphs.constants_digest(concrete) == trace.digest
+
+
+def _platform() -> tuple[str, bool]:
+    """Returns TensorFlow's version, and whether it has a GPU."""
+    tf = sys.modules["tensorflow"]
+    return tf.__version__, bool(tf.config.list_logical_devices("GPU"))
