@@ -29,7 +29,7 @@ class Exchange:
     """One cell's exchange: `go` and `come_back` are what transferring its values costs."""
 
     def __init__(self, kernel, source):
-        from tfalloc_magic.frameworks.transfer_support import register
+        from tfalloc_magic.frameworks.lifecycle import register
         from tfalloc_magic.transfer.sync.link import KernelLink, WorkerLink
 
         register()
@@ -105,6 +105,7 @@ def models():
 
 def growth(what, make, source, usual):
     """Compares a cell's transfer at ten times the usual size with that at the usual size."""
+
     def cost(size):
         return min(Exchange(make(size), source).cost() for _ in range(3))
 

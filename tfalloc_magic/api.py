@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 
 from tfalloc_magic.errors import NoSuchCardError
-from tfalloc_magic.frameworks.tensorflow import cap
+from tfalloc_magic.frameworks import lifecycle
 from tfalloc_magic.settings import Scope, from_keywords
 from tfalloc_magic.shares.gpu_choice import given_cards, why_no_gpu
 from tfalloc_magic.shares.machine import read_machine
@@ -27,7 +27,7 @@ def allocate(gpu: object = None, percentage: object = None, **settings: object) 
         raise NoSuchCardError(f'There is no GPU {gpu}. For the CPU, write gpu="none".')
     asked = from_keywords({"gpu": gpu, "percentage": percentage, **settings})
     asked.only(Scope.PROCESS.keys, "allocate()")
-    cap.register()
+    lifecycle.register()
     this_process.allocate(asked)
 
 

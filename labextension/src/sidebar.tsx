@@ -82,7 +82,7 @@ export class Sidebar extends ReactWidget {
     };
     const placesSection = (
       <Section
-        title={hasGpus ? 'Cards' : 'Host memory'}
+        title={hasGpus ? 'GPUs' : 'Host memory'}
         aside={snapshot.driver && `driver ${snapshot.driver}`}
       >
         <ul className={places.length > MAX_FULL_SIZE_PLACES ? 'tfa-compact' : undefined}>

@@ -116,13 +116,13 @@ def test_it_halts_while_no_view_is_shown(kernel):
 
 
 def test_without_a_count_of_views_it_says_so_and_stays_live(machine, kernel):
-    kernel.ok("widget._VIEW_COUNT.name = '_renamed'")
+    kernel.ok("widget.VIEW_COUNT.name = '_renamed'")
     try:
         assert "keeps refreshing after its output is cleared" in kernel.ok("%tfalloc monitor").text
         with holder(machine, 2572, 1):
             await_update(kernel, "3 GiB of 24 GiB")
     finally:
-        kernel.ok("widget._VIEW_COUNT.name = '_view_count'")
+        kernel.ok("widget.VIEW_COUNT.name = '_view_count'")
 
 
 def test_it_stops_when_closed_and_can_be_shown_again(kernel):

@@ -75,11 +75,11 @@ class Server:
 
 def serve(fd, imports):
     """Runs a server: forks an agent for each socket that arrives."""
-    for name in imports:
+    for name in (*imports, "tfalloc_magic.transfer.sync.link", "tfalloc_magic.transfer.sync.calls"):
         __import__(name)
-    from tfalloc_magic.frameworks import transfer_support
+    from tfalloc_magic.frameworks import lifecycle
 
-    transfer_support.prepare_template()
+    lifecycle.prepare_template()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     server = socket.socket(fileno=fd)
@@ -219,10 +219,8 @@ class Notebook:
     def eval(self, expression):
         return ast.literal_eval(self.run(f"print(repr({expression}))"))
 
-    def isolated(self, source, keep=False, only=None, park=True, extra=(), send="inputs", **old):
+    def isolated(self, source, keep=False, only=None, park=True, extra=(), send="inputs"):
         """Runs a cell in a worker. `send` names the link's method; `park` brings values back."""
-        # SHIM: use send="namespace" for everything=True, and send="unchanged" for idle=True
-        send = "namespace" if old.get("everything") else "unchanged" if old.get("idle") else send
         source, trip = textwrap.dedent(source), Trip()
         if self.worker is None:
             self.worker = self.workers.fork()

@@ -53,7 +53,7 @@ def test_the_transfer_layer_names_no_framework():
 
 def test_registering_twice_is_harmless_and_imports_nothing_heavy():
     source = (
-        "import sys; from tfalloc_magic.frameworks import transfer_support as support\n"
+        "import sys; from tfalloc_magic.frameworks import lifecycle as support\n"
         "support.register(); support.prepare_kernel()\n"
         "heavy = {'numpy', 'cloudpickle', 'tensorflow', 'tfalloc_magic.transfer.codec'}\n"
         "print(len(support.plugins.PLUGINS), heavy & set(sys.modules))"

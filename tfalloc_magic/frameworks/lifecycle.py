@@ -1,41 +1,33 @@
-"""Calls the frameworks at each stage of a process's life."""
+"""Lists the frameworks, and calls them at each stage in the life of a kernel or worker.
 
-import sys
-from contextlib import suppress
-from importlib import import_module
+This module is imported when the extension loads, so it imports neither NumPy nor any framework.
+"""
 
-from tfalloc_magic.frameworks import transfer_support
-from tfalloc_magic.frameworks.tensorflow import cap, xla_cache
+from tfalloc_magic.frameworks import cupy, jax, torch
+from tfalloc_magic.frameworks.tensorflow import cap
+from tfalloc_magic.frameworks.tensorflow import plugin as tensorflow
+from tfalloc_magic.imports import after_import, is_imported
+from tfalloc_magic.transfer import plugins
 
 
 def register() -> None:
-    """Tells `shares` and `transfer` of the frameworks. It imports none of those."""
+    """Tells `shares` and `transfer` about every framework. Each entry point calls it first."""
     cap.register()
-    transfer_support.register()
+    for framework in (tensorflow, torch, jax, cupy):
+        plugins.register(framework.PLUGIN)
 
 
 def prepare_kernel() -> None:
+    """Registers the frameworks, and patches TensorFlow for transfer as soon as it is imported."""
     register()
-    transfer_support.prepare_kernel()
+    if is_imported("tensorflow"):
+        tensorflow.install_patches()
+    else:
+        after_import("tensorflow", "transfer", tensorflow.install_patches)
 
 
-def preload() -> None:
-    """If this fails, cells still run, and one that imports TensorFlow sees the error itself."""
-    register()
-    try:
-        tensorflow = import_module("tensorflow")
-        tensorflow.keras.layers  # noqa: B018  The first use of this attribute imports Keras.
-    except Exception:
-        if "tensorflow" not in sys.modules:
-            for name in [name for name in sys.modules if name.startswith("tensorflow.")]:
-                del sys.modules[name]
-    for name in ("tensorflow.keras", "tensorflow.compat.v1"):
-        with suppress(Exception):
-            import_module(name)
-    transfer_support.prepare_template()
+def prepare_template() -> None:
+    """Patches the frameworks that are imported, as every worker would. It starts no CUDA."""
+    prepare_kernel()
+    tensorflow.preload()
     cap.prepare_fork_server()
-
-
-warm_spare = transfer_support.prepare_spare
-use_hardware = xla_cache.use
-list_devices = cap.list_devices_quietly

@@ -18,12 +18,10 @@ from IPython.display import display
 
 from tfalloc_magic.gpus.model import Snapshot
 from tfalloc_magic.gpus.sampler import snapshot
+from tfalloc_magic.ipython_compat.names import VIEW_COUNT
 from tfalloc_magic.monitor import html, static_view, text
 from tfalloc_magic.monitor.view_model import Place, View
-from tfalloc_magic.private_names import Attribute, optional
-
-# How often the browser shows a widget. It counts only once this is set to a number.
-_VIEW_COUNT = Attribute("ipywidgets.Widget", "_view_count")
+from tfalloc_magic.private_names import optional
 
 _REFRESH_SECONDS = 1.0
 _HISTORY_SAMPLES = 120
@@ -98,8 +96,8 @@ class _Monitor:
         self._show(snapshot())
         self._root.observe(self._on_visibility, "comm")
         with optional("the monitor keeps refreshing after its output is cleared"):
-            _VIEW_COUNT.set(self._root, 0)
-            self._root.observe(self._on_visibility, _VIEW_COUNT.name)
+            VIEW_COUNT.set(self._root, 0)
+            self._root.observe(self._on_visibility, VIEW_COUNT.name)
         self._live_output = display(self._root, display_id=True)
         self._static_output = display(self._static_bundle(), raw=True, display_id=True)
         self._start()

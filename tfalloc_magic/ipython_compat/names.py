@@ -1,4 +1,4 @@
-"""Uses the private attributes of an IPython shell, each with a fallback."""
+"""Uses the private attributes of a shell and of a widget, each with a fallback."""
 
 import sys
 from typing import Any, cast
@@ -7,6 +7,8 @@ from tfalloc_magic.private_names import Attribute, optional
 
 FILENAME_MAP = Attribute("IPython's CachingCompiler", "_filename_map")
 SHOW_TRACEBACK = Attribute("IPython's InteractiveShell", "_showtraceback")
+VIEW_COUNT = Attribute("ipywidgets.Widget", "_view_count")
+"""How often the browser shows a widget. It counts only once this is set to a number."""
 
 
 def cell_numbers(shell: Any) -> dict[str, int]:

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from tfalloc_magic.frameworks.tensorflow import cap
+from tfalloc_magic.frameworks import lifecycle
 from tfalloc_magic.gpus import registry
 from tfalloc_magic.notices import say
 from tfalloc_magic.settings import Scope, Settings, parse
@@ -29,7 +29,7 @@ def prepare() -> None:
     plan_json, words, reservation_fds, logged = json.loads(os.environ.pop(VARIABLE))
     plan = Plan.from_json(plan_json)
     registry.inherit(reservation_fds)
-    cap.register()
+    lifecycle.register()
     this_process.inherit_plan(plan, parse(words))
     if logged and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or a kill would lose the last lines.

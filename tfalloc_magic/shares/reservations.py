@@ -6,10 +6,7 @@ from collections.abc import Callable
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.claims import Claim as Claim
 from tfalloc_magic.shares.claims import ShareRequest
-from tfalloc_magic.shares.machine import read_machine
 from tfalloc_magic.shares.process import this_process
-
-survey = read_machine  # SHIM: use shares.machine.read_machine
 
 
 def claim_for_worker(

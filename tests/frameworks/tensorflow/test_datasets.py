@@ -298,7 +298,7 @@ def test_a_dataset_made_in_the_kernel_before_recording_says_what_it_lost(
         nb = new_notebook(unprepared, tensorflow_server)
         nb.run("""
             from tfalloc_magic import imports
-            from tfalloc_magic.frameworks import transfer_support as hooks
+            from tfalloc_magic.frameworks import lifecycle as hooks
             imports._wrappers.clear()
             import tensorflow as tf
             early = tf.data.Dataset.range(5).shuffle(5, seed=1).map(lambda x: x * 2)

@@ -176,9 +176,9 @@ def test_with_everything_parked_values_load_only_when_a_cell_reaches_them(tf_nb)
     tf_nb.quiet(
         "big, inside = tf.Variable(tf.ones(10**6)), [tf.Variable(2.)]\nf = lambda: inside[0]"
     )
-    assert tf_nb.isolated("pass", everything=True, park=False).sent < 1_000_000
-    assert tf_nb.quiet("print(float(f())); big = 1", idle=True, park=False) == "2.0\n"
-    assert tf_nb.quiet("print(big)", idle=True, park=False) == "1\n"
+    assert tf_nb.isolated("pass", send="namespace", park=False).sent < 1_000_000
+    assert tf_nb.quiet("print(float(f())); big = 1", send="unchanged", park=False) == "2.0\n"
+    assert tf_nb.quiet("print(big)", send="unchanged", park=False) == "1\n"
     assert tf_nb.bring_back().notices == []
     assert tf_nb.eval("(big, repr(inside)[:17])") == (1, "[<parked Variable")
 

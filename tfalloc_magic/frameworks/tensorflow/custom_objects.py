@@ -10,7 +10,8 @@ from typing import Any
 from tfalloc_magic.frameworks.tensorflow._compat import keras as compat
 from tfalloc_magic.imports import is_imported
 from tfalloc_magic.private_names import optional
-from tfalloc_magic.transfer.codec.stand_ins import STAND_INS, Placeholder
+from tfalloc_magic.transfer.codec.placeholder import Placeholder
+from tfalloc_magic.transfer.records import StandIn
 
 _known: dict[str, Any] = {}
 """What was registered here or in another process. A kernel without Keras only hands it on."""
@@ -33,7 +34,7 @@ def register(objects: dict[str, Any]) -> None:
         return
     collect()  # What was registered here earlier must not look newer than these.
     _known.update(objects)
-    built = {k: v for k, v in objects.items() if type(v) not in (*STAND_INS, Placeholder)}
+    built = {k: v for k, v in objects.items() if not issubclass(type(v), StandIn | Placeholder)}
     for package in filter(is_imported, compat.PACKAGES):
         sys.modules[package].utils.get_custom_objects().update(built)
         names = compat.CUSTOM_NAMES if compat.is_keras_3(package) else compat.CUSTOM_NAMES_2

@@ -5,7 +5,7 @@ from typing import Any
 
 from tfalloc_magic.frameworks.tensorflow._compat.keras import PACKAGES, TRACKED_CONTAINERS
 from tfalloc_magic.frameworks.tensorflow._compat.objects import API_NAMES
-from tfalloc_magic.transfer.records import per_class
+from tfalloc_magic.transfer.records import package_of, per_class
 from tfalloc_magic.transfer.reducers import modules
 
 _SMALL_VALUES = {"DType", "TensorShape", "Dimension", "TensorSpec"}
@@ -15,7 +15,7 @@ _SMALL_VALUES = {"DType", "TensorShape", "Dimension", "TensorSpec"}
 def is_tensorflow_class(cls: type) -> bool:
     """Returns whether it is, or derives from, a class of TensorFlow or Keras but no metaclass."""
     return not issubclass(cls, type) and any(
-        modules.package_of(parent.__module__) in ("tensorflow", *PACKAGES) for parent in cls.__mro__
+        package_of(parent.__module__) in ("tensorflow", *PACKAGES) for parent in cls.__mro__
     )
 
 
@@ -31,7 +31,7 @@ def is_tracked_container(cls: type) -> bool:
 
 def public_name(obj: Any) -> tuple[str, str] | None:
     """Returns the module and path of a function that a decorator has hidden from its own module."""
-    if modules.package_of(getattr(obj, "__module__", "")) != "tensorflow":
+    if package_of(getattr(obj, "__module__", "")) != "tensorflow":
         return None
     for path in vars(obj).get(API_NAMES, ()):
         with contextlib.suppress(AttributeError):  # The list may name what is not exported.

@@ -136,6 +136,3 @@ def _pending_class(cls: Any) -> Any:
         _REAL_CLASS: cls,
     }
     return type(cls)(cls.__name__, (cls,), members)
-
-
-real_kind = real_class  # SHIM: use real_class

@@ -89,7 +89,7 @@ def _restore_traces(obj: Any, traces: Any) -> None:
     if all(kinds.is_tensorflow_class(type(vars(owner).get(name))) for owner, name, _ in traces):
         from tfalloc_magic.frameworks.tensorflow.functions import reducer
 
-        reducer.adopt_method_traces(obj, traces)
+        reducer.restore_method_traces(obj, traces)
         return
     if id(obj) not in _parked_traces:
         weakref.finalize(obj, _parked_traces.pop, id(obj), None)

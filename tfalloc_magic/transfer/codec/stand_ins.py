@@ -19,9 +19,6 @@ from tfalloc_magic.errors import TravelError
 from tfalloc_magic.transfer.codec import aliases
 from tfalloc_magic.transfer.codec.loader import Loader
 from tfalloc_magic.transfer.codec.placeholder import (
-    Placeholder as Placeholder,  # SHIM: use codec.placeholder.Placeholder
-)
-from tfalloc_magic.transfer.codec.placeholder import (
     StandInAttributeError,
     StandInError,
     with_operators,
@@ -192,9 +189,6 @@ class LazyModule(_LazyImport, types.ModuleType):
             load(self.__name__)
             return dir(_unpark(self._record))
         return []
-
-
-STAND_INS = (Parked, LazyMember, LazyModule)  # SHIM: use issubclass(cls, records.StandIn)
 
 
 class UnparkingLoader(Loader):

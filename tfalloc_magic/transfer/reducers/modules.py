@@ -13,8 +13,15 @@ from typing import Any
 
 from tfalloc_magic.transfer import plugins
 from tfalloc_magic.transfer.import_blocker import Blocked, blocking_frameworks, load
-from tfalloc_magic.transfer.records import FROZEN, IMPORT, MODULE, Label, NotTransferable, Reduction
-from tfalloc_magic.transfer.records import package_of as package_of  # SHIM: use records.package_of
+from tfalloc_magic.transfer.records import (
+    FROZEN,
+    IMPORT,
+    MODULE,
+    Label,
+    NotTransferable,
+    Reduction,
+    package_of,
+)
 
 _DATA = {type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set}
 # Names that every version of Python has, for those that only some have.

@@ -37,8 +37,6 @@ def pack_call(
     shared: SharedBuffers | None = None,
 ) -> tuple[Payload, list[str]]:
     """Packs a call with the variables that its code reads. Also returns the notices."""
-    # SHIM: use transfer_support.register() before the first call
-    __import__("tfalloc_magic.frameworks.transfer_support", fromlist=["register"]).register()
     namespace = _home(function)
     scanner = ChangeScanner(SharedObjects(namespace, in_worker=False))
     arguments = {"the function": scanner.visit(function)}

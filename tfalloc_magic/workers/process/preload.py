@@ -6,6 +6,7 @@ from contextlib import suppress
 from importlib import import_module
 
 from tfalloc_magic.frameworks import lifecycle
+from tfalloc_magic.frameworks.tensorflow.template import import_tensorflow
 from tfalloc_magic.workers.process.streams import open_streams
 from tfalloc_magic.workers.process.worker import Worker
 from tfalloc_magic.workers.protocol import TemplateOptions
@@ -34,7 +35,8 @@ def preload(options: TemplateOptions) -> Worker:
 
         sys.ps1 = "In : "  # By this TensorFlow knows a notebook, and logs as it does in one.
         worker = Worker(options.owner, Shell(options.frontend, options.owner))
-    lifecycle.preload()
+    import_tensorflow()
+    lifecycle.prepare_template()
     for name in _LAZY + (_LAZY_IN_CELLS if worker.shell else []):
         with suppress(Exception):
             import_module(name)

@@ -13,7 +13,7 @@ import threading
 import weakref
 from contextlib import suppress
 
-from tfalloc_magic.frameworks.tensorflow.lazy import real_kind
+from tfalloc_magic.frameworks.tensorflow.lazy import real_class
 
 # Writers with buffers of their own, by the name of a class that they inherit from.
 _WRITERS = {
@@ -40,7 +40,7 @@ def flush_writers() -> None:
         kind = type(candidate)
         if kind not in kinds:
             # One that was transferred and was not used here would open a file for nothing.
-            kinds[kind] = _is_writer(kind) and real_kind(candidate) is kind
+            kinds[kind] = _is_writer(kind) and real_class(candidate) is kind
         if kinds[kind]:
             with suppress(Exception):  # Closed, or read-only.
                 candidate.flush()

@@ -18,11 +18,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from tfalloc_magic import errors
-from tfalloc_magic.frameworks import lifecycle
 from tfalloc_magic.frameworks.import_variables import set_too_late
+from tfalloc_magic.frameworks.tensorflow import cap, xla_cache
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.shares.environment import MASK
 from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.transfer.state import process_state
 from tfalloc_magic.transfer.sync import calls
 from tfalloc_magic.transfer.sync.link import WorkerLink
 from tfalloc_magic.workers import protocol
@@ -163,11 +164,11 @@ class Worker:
 
     def _prepare(self, devices: protocol.Devices | None) -> None:
         importlib.invalidate_caches()
-        lifecycle.warm_spare()
+        process_state.capture_for_call()  # A fork copies each page that it first touches.
         if devices:
             _set_variables({MASK: devices.mask})
-            lifecycle.use_hardware(devices.hardware)
-            lifecycle.list_devices()
+            xla_cache.use(devices.hardware)
+            cap.list_devices_quietly()
 
     def _start(self, start: protocol.Start) -> None:
         _set_variables(start.environment)
@@ -178,7 +179,7 @@ class Worker:
         if start.sys_path is not None:
             sys.path[:] = start.sys_path
         importlib.invalidate_caches()  # Modules may have been written since the template began.
-        lifecycle.use_hardware(start.hardware)
+        xla_cache.use(start.hardware)
         this_process.apply_plan(start.plan, start.settings)
         self._streams.batches_floods = start.settings.tail is not None
         self._streams.start_flushing()

@@ -105,9 +105,6 @@ def restore_method_traces(instance: Any, found: MethodTraces | None) -> None:
                     lazy.set_builder(method, _build_method, (*pending[:-1], its_traces))
 
 
-adopt_method_traces = restore_method_traces  # SHIM: use restore_method_traces
-
-
 def _functions_of(instance: Any) -> list[tuple[type, str, Any]]:
     """Returns each tf.function in the user's classes of an instance, with its class and name."""
     cls = _look_up(sys.modules.get("tensorflow"), "types.experimental.PolymorphicFunction")

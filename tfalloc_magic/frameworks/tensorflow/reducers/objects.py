@@ -161,4 +161,4 @@ def _fill_instance(obj: Any, state: tuple[Any, Any]) -> None:
     if isinstance(obj, tf.train.Checkpoint):
         tf.train.Checkpoint()  # The first in a process starts a clock that `save` reads.
     if traces:
-        finish_later(lambda: functions.adopt_method_traces(obj, traces))
+        finish_later(lambda: functions.restore_method_traces(obj, traces))

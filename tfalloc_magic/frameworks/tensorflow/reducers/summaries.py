@@ -8,7 +8,7 @@ import contextlib
 import os
 from typing import Any
 
-from tfalloc_magic.frameworks.patches import Feature, around, install
+from tfalloc_magic.frameworks.patches import Feature, around
 from tfalloc_magic.frameworks.tensorflow import lazy
 from tfalloc_magic.frameworks.tensorflow._compat import state as compat
 from tfalloc_magic.frameworks.tensorflow._compat.state import tf
@@ -87,7 +87,3 @@ _DEFAULTS = {
     "step": Entry(_get_default_step, lambda step: tf().summary.experimental.set_step(step)),
 }
 PROVIDERS = [provider("tf.summary", "tensorflow", lambda: _DEFAULTS)]
-
-
-def watch() -> None:  # SHIM: use features.install
-    install(FEATURE)

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from tfalloc_magic.frameworks.patches import Feature, Patch, install
+from tfalloc_magic.frameworks.patches import Feature, Patch
 from tfalloc_magic.frameworks.tensorflow._compat import state as compat
 from tfalloc_magic.notices import notify
 
@@ -89,7 +89,3 @@ FEATURE = Feature(
     [Patch(compat.GET_OP_SEED, _watching, ["op_seed"])],
     check=compat.context,
 )
-
-
-def watch() -> None:  # SHIM: use features.install
-    install(FEATURE)
