@@ -43,10 +43,12 @@ class ForkServer:
         self._label = Posting(Label(os.getpid(), "template", options.owner))
         self._control = Channel(options.control)
         self._idle_limit = options.idle_limit
+        gc.disable()  # Collections would take a quarter of the import's time, and free little.
         self._worker = preload(options)
         self._children: dict[int, _Child] = {}
         self._alarm = descendants.ChildAlarm()
         gc.freeze()  # A collection in a worker would otherwise copy every page of the template.
+        gc.enable()
 
     def serve(self) -> None:
         """Returns on SIGTERM or, with no busy worker, when it is retired or has long been idle."""
