@@ -8,7 +8,9 @@ any name, so a reader trusts nothing in them beyond their shape.
 Users of different releases share a machine, so these names must never change:
 
     tfalloc1/L/PID/ROLE/OWNER/CELL/RELEASE_AT/TICKET     a `Label`; only TICKET is in base 36
-    tfalloc1/R{h,w,c}/PID/SIZE/OWNER/TICKET/MARK/UUID    a `Reservation`; numbers are in base 36
+    tfalloc1/L/.../TICKET/TEXT                           one with `waiting_for`, URL-quoted
+    tfalloc1/RX/PID/SIZE/OWNER/TICKET/MARK/UUID          a `Reservation`; numbers are in base 36
+                                                         and X is the initial of its state
     tfalloc1/turn                                        the lock that `turn` takes
 """
 
@@ -23,6 +25,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, cast, get_args
+from urllib.parse import quote, unquote
 
 Role = Literal["kernel", "worker", "kept", "task", "template", "spare"]
 
@@ -39,6 +42,8 @@ class Label:
     """The execution count of the cell that it runs; 0 if none."""
     release_at: int = 0
     """When an idle kept worker will be released, in seconds since the epoch; 0 otherwise."""
+    waiting_for: str = ""
+    """The work that keeps an idle kept worker from its release. It is cut to fit."""
 
 
 _tickets = itertools.count()
@@ -56,6 +61,9 @@ class Reservation:
 
     ``chosen`` marks the GPU that ``gpu=auto`` picked for a process that has no share, so that
     others spread out. Its size is only what a CUDA context needs.
+
+    Two states reserve nothing. ``suspended`` has the room that a suspended process will need, and
+    ``yielding`` marks an idle process that would suspend for another.
     """
 
     pid: int
@@ -71,7 +79,7 @@ class Reservation:
     processes outside this container held when the share was granted."""
 
 
-_STATES = {"h": "held", "w": "waiting", "c": "chosen"}
+_STATES = {"h": "held", "w": "waiting", "c": "chosen", "s": "suspended", "y": "yielding"}
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -98,9 +106,10 @@ def _base36(number: int) -> str:
 def _name(entry: Label | Reservation) -> str:
     """Returns an entry as the name of a socket, without the prefix."""
     if isinstance(entry, Label):
-        fields = "/".join(str(value) for value in vars(entry).values())
+        fields = f"{entry.pid}/{entry.role}/{entry.owner}/{entry.cell}/{entry.release_at}"
+        text = entry.waiting_for and "/" + quote(entry.waiting_for, "()", errors="replace")[:45]
         # The ticket lets two equal labels be up at once.
-        return f"L/{fields}/{_base36(new_ticket())}"
+        return f"L/{fields}/{_base36(new_ticket())}{text}"
     numbers = (entry.pid, entry.size, entry.owner, entry.ticket, entry.mark)
     return f"R{entry.state[0]}/{'/'.join(map(_base36, numbers))}/{entry.uuid}"
 
@@ -178,14 +187,14 @@ def read() -> tuple[list[Label], list[Reservation]]:
     start, number = f" @{re.escape(_prefix())}", r"(\d{1,18})"
     roles = "|".join(get_args(Role))
     labels = [
-        Label(int(pid), cast(Role, role), int(owner), int(cell), int(release_at))
-        for pid, role, owner, cell, release_at in re.findall(
-            f"{start}L/{number}/({roles})/{number}/{number}/{number}/", text
+        Label(int(pid), cast(Role, role), int(owner), int(cell), int(release_at), unquote(about))
+        for pid, role, owner, cell, release_at, about in re.findall(
+            rf"{start}L/{number}/({roles})/{number}/{number}/{number}/\w*/?(\S*)", text
         )
     ]
     reservations: dict[tuple[int, str], Reservation] = {}
     for state, *numbers, uuid in re.findall(
-        rf"{start}R([hwc])/{'([0-9a-z]{1,13})/' * 5}([\w/-]+)", text
+        rf"{start}R([hwcsy])/{'([0-9a-z]{1,13})/' * 5}([\w/-]+)", text
     ):
         pid, size, owner, ticket, mark = (int(digits, 36) for digits in numbers)
         entry = Reservation(pid, uuid, size, _STATES[state], owner, ticket, mark)

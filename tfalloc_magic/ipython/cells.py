@@ -19,7 +19,7 @@ from tfalloc_magic.ipython.relay import GaugeRelay, Relay
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.environment import LOG_LEVEL, MASK
 from tfalloc_magic.transfer.wire.payload import Payload
-from tfalloc_magic.workers import exit_reasons, protocol
+from tfalloc_magic.workers import exit_reasons, protocol, suspending
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.manager import WorkerManager
 from tfalloc_magic.workers.request import PendingRequest, Stopped
@@ -158,6 +158,7 @@ class CellRunner:
         run.relay.perform(outcome.frontend_actions)
         for text in [*map(_too_late, outcome.late_variables), *notices]:
             run.relay.notice(text)
+        suspending.apply_settings(run.session, run.request, run.settings)
         for line in run.relay.postponed_magics:
             self._shell.run_line_magic("tfalloc", line)
         _raise_if_failed(outcome.error, run.request, run.relay)

@@ -9,7 +9,7 @@ from tfalloc_magic.settings import KEYS, Scope
 
 ACTIONS = {
     "monitor": "Show the live widget.",
-    "release": "End a kept worker now, and park its values.",
+    "release": "End a kept worker now, and park its values. --dry-run only says what would end.",
     "reset": "Forget the settings.",
     "doctor": "Find out why TensorFlow does not import or sees no GPU.",
 }

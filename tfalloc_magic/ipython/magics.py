@@ -6,6 +6,7 @@ What only some actions need is imported where it is used, so that `%load_ext` st
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -59,6 +60,8 @@ class TfallocMagics(Magics):
             from tfalloc_magic.doctor import report
 
             print(report(self._parse(rest).over(this_process.in_force())))
+        elif action == "release" and re.fullmatch(r"\W*(dry[-_ ]?run|n)\s*", rest, re.IGNORECASE):
+            print(self._need_router().runner.manager.preview_release())
         elif action in help.ACTIONS:
             if rest.strip():
                 raise SettingsError(

@@ -51,7 +51,7 @@ def room_on(card: Card, reservations: Sequence[Reservation], asker: Asker) -> Ro
     granted = [
         r
         for r in here
-        if r.state != "waiting"
+        if r.state in ("held", "chosen")
         and not (r.pid == asker.pid != r.owner or (r.pid == asker.lender and not r.owner))
     ]
     used = {p.pid: p.memory or 0 for p in card.processes if p.pid not in asker.unknown_pids}

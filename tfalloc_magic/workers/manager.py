@@ -1,5 +1,7 @@
 """Owns a notebook's one cell worker: starts it, and lets one thread at a time use it."""
 
+import atexit
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,6 +31,8 @@ class WorkerManager:
         self._lock = threading.RLock()
         self._in_use = False
         self._warned_of_nproc = False
+        self._pid = os.getpid()
+        atexit.register(self.shut_down)
 
     @property
     def session(self) -> WorkerSession | None:
@@ -82,14 +86,15 @@ class WorkerManager:
 
     def release(self) -> bool:
         """Brings the kept worker's values back and ends it. Returns whether there was one."""
-        return self._between_cells(WorkerSession.release)
+        return self.between_cells(WorkerSession.release)
 
     def refresh(self) -> None:
         """Brings the notebook's variables up to date, and leaves the worker running."""
         if self.session and self.session.unreturned:
-            self._between_cells(WorkerSession.fetch)
+            self.between_cells(WorkerSession.fetch)
 
-    def _between_cells(self, action: Callable[[WorkerSession, PendingRequest], list[str]]) -> bool:
+    def between_cells(self, action: Callable[[WorkerSession, PendingRequest], list[str]]) -> bool:
+        """Does `action` with the kept worker, and shows its notices. Returns if there was one."""
         with self.using() as interrupts:
             self.report()
             if not (session := self.session):
@@ -98,6 +103,21 @@ class WorkerManager:
             for text in action(session, PendingRequest(session.handle, listener, interrupts)):
                 listener.notice(text)
             return True
+
+    def preview_release(self) -> str:
+        """Returns what a release would end or lose, and changes nothing."""
+        if (work := self.ask(protocol.AskBusy())) is None:
+            return "No worker is kept."
+        return f"A release would end {', '.join(work) or 'nothing that is running'}."
+
+    def shut_down(self) -> None:
+        """Lets the kept worker flush its files and run its exit handlers, as the kernel ends."""
+        if os.getpid() == self._pid and self.session:
+            with self.using() as interrupts:
+                if session := self.session:
+                    session.handle.post(protocol.Exit())
+                    PendingRequest(session.handle, Listener(), interrupts).await_exit()
+                    session.close()
 
     def set_idle_limit(self, seconds: float | None) -> None:
         """Starts the idle timer again, with a new limit if one is given."""

@@ -11,12 +11,12 @@
     RunCall               Started, Finished, then Values
     Collect               Values
     Inspect, CommEvent    Started, then Answer
-    AskBusy               Answer
+    AskBusy, SetSuspend   Answer
     Prepare, SetLabel     none
     Exit                  none; the template sends Exited
 
 A worker sends `Hello` first, and `Failed` in place of an answer that it cannot give. At any time it
-may send `Published`, `Prompt`, `RunMagic` or `ReleaseWanted`.
+may send `Published`, `Prompt`, `RunMagic`, `ReleaseWanted` or `Suspended`.
 
 Messages are pickled. The two ends may have different libraries and versions of Python, so a field
 holds only built-in types and this package's own: see `as_plain_data`.
@@ -24,7 +24,7 @@ holds only built-in types and this package's own: see `as_plain_data`.
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from uuid import uuid4
 
 from tfalloc_magic.errors import TfallocError
@@ -232,7 +232,15 @@ class CommEvent(Message):
 
 
 class AskBusy(Message):
-    """Asks whether the worker has work in the background."""
+    """Asks for the names of the threads, tasks and processes that are at work in the worker."""
+
+
+@dataclass
+class SetSuspend(Message):
+    """Says when the worker suspends itself, or has it suspend or resume at once."""
+
+    settings: Settings
+    action: Literal["follow", "suspend", "resume"] = "follow"
 
 
 @dataclass
@@ -242,6 +250,7 @@ class SetLabel(Message):
     role: Role
     cell: int = 0
     release_at: int = 0
+    waiting_for: str = ""
 
 
 @dataclass
@@ -302,13 +311,13 @@ class CellFinished(Finished):
 class Values(_Carrier):
     """Carries changed variables, or a call's result or error."""
 
-    threads: list[str] = field(default_factory=list)
-    """After `CollectFinal`, the threads that will end with the worker."""
+    unfinished: list[str] = field(default_factory=list)
+    """After `CollectFinal`, the work that will end with the worker."""
 
 
 @dataclass
 class Answer(Message):
-    """Answers `Inspect`, `CommEvent` or `AskBusy`."""
+    """Answers `Inspect`, `CommEvent`, `AskBusy` or `SetSuspend`."""
 
     value: Any
 
@@ -363,6 +372,10 @@ class RunMagic(Question):
 
 class ReleaseWanted(Message):
     """Says that the user has clicked Release in the sidebar."""
+
+
+class Suspended(Message):
+    """Says that the worker has left the GPU. From now on it keeps its reservation itself."""
 
 
 # From the agent on a Slurm node, besides its worker's messages

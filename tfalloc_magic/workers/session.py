@@ -27,12 +27,15 @@ from tfalloc_magic.transfer.sync.link import KernelLink
 from tfalloc_magic.transfer.wire.payload import Payload
 from tfalloc_magic.workers import exit_reasons, protocol
 from tfalloc_magic.workers.handle import Handle, Listener
-from tfalloc_magic.workers.idle_monitor import IdleMonitor
+from tfalloc_magic.workers.idle_monitor import IdleMonitor, NextCheck
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.request import PendingRequest, Stopped
 
 DEFAULT_IDLE = 300.0
 """Seconds until a kept worker is released, unless `idle` says otherwise."""
+
+_RECHECK = 1.0
+"""Seconds between two looks at the work that keeps an idle worker from its release."""
 
 Sender = Callable[[], tuple[Payload, list[str]]]
 """Packs a cell's inputs, and returns them with the notices about them."""
@@ -75,6 +78,7 @@ class WorkerSession:
         self.news: list[str] = []
         """Notices that arose while no cell was running."""
         self._cells_run = 0
+        self._waited_for_work = False
         self._settings = settings.pick(Scope.WORKER.keys)
         self._monitor: IdleMonitor | None = None
         self._released: protocol.Values | None = None
@@ -166,16 +170,17 @@ class WorkerSession:
         """Puts collected values in the notebook, and returns the notices."""
         notices = self.link.receive(values.payload)
         self.unreturned.clear()
-        if values.threads:
+        if values.unfinished:
             notices.append(
-                "Threads that were still running ended with the worker: "
-                f"{', '.join(values.threads)}. Join them in the cell, or use keep."
+                "These were still running, and ended with the worker: "
+                f"{', '.join(values.unfinished)}. Wait for them in the cell, or use keep."
             )
         return notices
 
     def watch(self, listener: Listener) -> None:
         """Hands the worker to an idle monitor, until `wake`."""
         self._enter(State.IDLE)
+        self._waited_for_work = False
         self._monitor = IdleMonitor(
             self.handle, listener, self.idle_limit, lambda event: self._on_idle(event, listener)
         )
@@ -188,21 +193,25 @@ class WorkerSession:
         if self.state is State.IDLE:
             self._enter(State.READY)
 
-    def _on_idle(self, event: protocol.Message | None, listener: Listener) -> float | None:
-        """Acts on the monitor's finding. Returns the seconds until its next try, if any."""
+    def _on_idle(self, event: protocol.Message | None, listener: Listener) -> NextCheck | None:
+        """Acts on the monitor's finding, and returns what it should wait for next."""
         request = PendingRequest(self.handle, listener, Interrupts())
         try:
             if isinstance(event, protocol.Exited):
                 raise TfallocError(exit_reasons.explain(event, self.handle.plan, ""))
-            if event is None and request.send(protocol.AskBusy(), protocol.Answer).value:
-                return max(self.idle_limit, 1)
+            if event is None and (work := request.send(protocol.AskBusy(), protocol.Answer).value):
+                self._waited_for_work = True
+                return _RECHECK, work[0]
+            if event is None and self._waited_for_work:  # The idle time begins only now.
+                self._waited_for_work = False
+                return self.idle_limit, ""
             self._enter(State.RELEASING)
             self._released = self._collect_final(request)
         except (TfallocError, OSError) as error:
             if request.refused:
                 self.state = State.IDLE
                 self.news[:] = [f"The idle worker was not released: {error}"]
-                return max(self.idle_limit, 60)
+                return max(self.idle_limit, 60), ""
             self.news.append(f"{error} {self._losses()}")
             self.close()
         else:

@@ -45,7 +45,7 @@ def launch_here(
     except BaseException:
         claim.release()
         raise
-    handle.on_close = claim.release
+    handle.release_share = claim.release
     claim.assign(handle.pid)
     return handle
 

@@ -33,7 +33,7 @@ class LocalHandle(Handle):
         self._exit: protocol.Message | None = None
         self._last_read = 0.0
         self._is_first = self._closed = False
-        self.on_close: Callable[[], None] = lambda: None
+        self.release_share: Callable[[], None] = lambda: None
         self.prepare_next: Callable[[], None] = lambda: None
         """Has the template make a spare for the same GPUs."""
 
@@ -61,6 +61,9 @@ class LocalHandle(Handle):
             if self._output:
                 return self._output.popleft()
             if message := self._channel.take():
+                if isinstance(message, protocol.Suspended):
+                    self.release_share()
+                    continue
                 return message
             watched = [c.fd for c in (self._channel, self._lifeline) if not c.ended]
             watched += [*self._pipes, *([] if wake is None else [wake])]
@@ -115,7 +118,7 @@ class LocalHandle(Handle):
             self._lifeline.close()
             while self._pipes:
                 os.close(self._pipes.popitem()[0])
-            self.on_close()
+            self.release_share()
 
     def close(self) -> None:
         try:

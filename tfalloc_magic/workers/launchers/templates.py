@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.machinery import PathFinder
 
+from tfalloc_magic.boot import boot_command
 from tfalloc_magic.frameworks.import_variables import is_read_at_import
 from tfalloc_magic.frameworks.tensorflow import xla_cache
 from tfalloc_magic.frontend import Frontend, current_frontend
@@ -23,7 +24,6 @@ from tfalloc_magic.shares.environment import (
 )
 from tfalloc_magic.transfer.wire.payload import new_fd
 from tfalloc_magic.workers import protocol
-from tfalloc_magic.workers.boot import boot_command
 from tfalloc_magic.workers.channel import channel_pair, close_all
 from tfalloc_magic.workers.launchers.local_handle import LocalHandle
 
@@ -101,7 +101,7 @@ class Template:
             )
             needs = _NEEDS if key.frontend == "script" else [*_NEEDS, "ipykernel"]
             supervisor = subprocess.Popen(
-                boot_command(key.python, "process.template", asdict(options), needs),
+                boot_command(key.python, "workers.process.template", asdict(options), needs),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

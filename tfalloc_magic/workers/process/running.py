@@ -1,7 +1,5 @@
 """Holds what the rest of the package needs to know about the user's code in this worker."""
 
-import threading
-
 from tfalloc_magic.workers.protocol import ErrorReport, as_plain_data
 
 TASK_THREAD = "tfalloc-task"
@@ -9,11 +7,6 @@ TASK_THREAD = "tfalloc-task"
 
 function: object = None
 """The function that this worker was started to call."""
-
-
-def tasks_in_progress() -> bool:
-    """Returns whether an Executor that was made in this worker still has work."""
-    return any(thread.name == TASK_THREAD for thread in threading.enumerate())
 
 
 def report(error: BaseException, traceback: list[str] | None = None) -> ErrorReport:

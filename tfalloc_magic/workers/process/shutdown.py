@@ -8,8 +8,6 @@ import atexit
 import gc
 import io
 import logging
-import sys
-import threading
 import weakref
 from contextlib import suppress
 
@@ -60,16 +58,3 @@ def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
     flush_writers()
     logging.shutdown()
-
-
-def unfinished_threads() -> list[str]:
-    """Names the threads that an ordinary interpreter would wait for, less those of pools."""
-    pooled = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
-    return [
-        thread.name
-        for thread in threading.enumerate()
-        if not thread.daemon
-        and thread is not threading.main_thread()
-        and thread not in pooled
-        and not type(thread).__module__.startswith(("concurrent.", "joblib.", "loky."))
-    ]

@@ -18,6 +18,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from tfalloc_magic import errors
+from tfalloc_magic.activity import unfinished_work
 from tfalloc_magic.frameworks.import_variables import set_too_late
 from tfalloc_magic.frameworks.tensorflow import cap, xla_cache
 from tfalloc_magic.gpus.registry import Label, Posting
@@ -29,7 +30,7 @@ from tfalloc_magic.transfer.sync.link import WorkerLink
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import Channel, wait_for
 from tfalloc_magic.workers.interrupts import Interrupts, uninterrupted
-from tfalloc_magic.workers.process import running, shutdown
+from tfalloc_magic.workers.process import running, shutdown, suspending
 from tfalloc_magic.workers.process.streams import Streams
 
 if TYPE_CHECKING:  # A script's worker needs no IPython.
@@ -68,7 +69,8 @@ class Worker:
         self.send(protocol.Hello(self._pid))
         while request := self._next_request():
             try:
-                self._dispatch(request)
+                with suspending.serving(request):
+                    self._dispatch(request)
             except Exception as error:
                 if type(error).__module__ != errors.__name__:
                     text = str(error) if isinstance(error, errors.TfallocError) else None
@@ -94,14 +96,19 @@ class Worker:
                 self._run_call(request)
             case protocol.CollectFinal(only):
                 payload = self._link.send_final(only)
-                self.send(protocol.Values(payload, shutdown.unfinished_threads()))
+                self.send(protocol.Values(payload, unfinished_work()))
             case protocol.Collect(only):
                 self.send(protocol.Values(self._link.send_changes(only)))
             case protocol.Inspect() | protocol.CommEvent() if self.shell:
                 self._begin([])
                 self.send(protocol.Answer(self.shell.answer(request)))
             case protocol.AskBusy():
-                self.send(protocol.Answer(running.tasks_in_progress()))
+                self.send(protocol.Answer(unfinished_work()))
+            case protocol.SetSuspend():
+                self._begin([])
+                with self._interrupts.raising():
+                    value = suspending.answer(request, self.send)
+                self.send(protocol.Answer(value))
             case protocol.Exit():
                 shutdown.run_exit_handlers()
                 self._streams.flush()
@@ -157,7 +164,9 @@ class Worker:
     def _set_label(self, label: protocol.SetLabel) -> None:
         previous = self._label
         self._label = Posting(
-            Label(self._pid, label.role, self._owner, label.cell, label.release_at)
+            Label(
+                self._pid, label.role, self._owner, label.cell, label.release_at, label.waiting_for
+            )
         )
         if previous:  # Only now, so that the monitor never finds the worker without one.
             previous.withdraw()

@@ -8,12 +8,12 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 
+from tfalloc_magic.boot import boot_command
 from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.frontend import current_frontend
 from tfalloc_magic.settings import Scope, Settings
 from tfalloc_magic.shares.environment import worker_environment
 from tfalloc_magic.workers import protocol
-from tfalloc_magic.workers.boot import boot_command
 from tfalloc_magic.workers.channel import wait_for
 from tfalloc_magic.workers.handle import Handle, Listener
 from tfalloc_magic.workers.interrupts import Interrupts
@@ -75,13 +75,13 @@ class Job(Handle):
         own = str(self._folder)
         words = self._request.on_node.pick([*Scope.WORKER.keys, "wait", "tail"]).words()
         on_node = {"folder": own, "settings": words, "frontend": current_frontend()}
-        agent = boot_command(sys.executable, "launchers.slurm.node", on_node)
+        agent = boot_command(sys.executable, "workers.launchers.slurm.node", on_node)
         options = {
             "owner": os.getpid(),
             "command": [*self._request.arguments, *agent],
             "folders": [own, str(shared.folder())] if shared else [own],
         }
-        return boot_command(sys.executable, "launchers.slurm.supervisor", options)
+        return boot_command(sys.executable, "workers.launchers.slurm.supervisor", options)
 
     def post(self, message: protocol.Message) -> None:
         self._tunnel.post(message)

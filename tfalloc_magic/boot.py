@@ -26,7 +26,7 @@ def boot_command(
 def _load_package() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
-    start = os.path.join(os.path.dirname(here), "__init__.py")
+    start = os.path.join(here, "__init__.py")
     spec = importlib.util.spec_from_file_location("tfalloc_magic", start)
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -42,7 +42,7 @@ def _main(module: str, options: str, *needs: str) -> None:
     if missing := [name for name in needs if importlib.util.find_spec(name) is None]:
         command = shlex.join([sys.executable, "-m", "pip", "install", *missing])
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Install with: {command}")
-    importlib.import_module(f"tfalloc_magic.workers.{module}").main(**json.loads(options))
+    importlib.import_module(f"tfalloc_magic.{module}").main(**json.loads(options))
 
 
 if __name__ == "__main__":
