@@ -4,11 +4,15 @@ import contextlib
 import subprocess
 import sys
 
-from tests.support.kernels import environment
+from tests.support.kernels import environment, wait_until
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_LOADED, LOST, MISMATCH = 3, 4, 9, 15, 18
-CUDA_NO_DEVICE, CUDA_MISMATCH = 100, 803
+CUDA_OUT_OF_MEMORY, CUDA_NO_DEVICE, CUDA_OPERATING_SYSTEM = 2, 100, 304
+CUDA_ILLEGAL_STATE, CUDA_NOT_SUPPORTED, CUDA_MISMATCH = 401, 801, 803
 ANY = -1
+
+CAN_SUSPEND = {"GPUSIM_DRIVER": "570"}
+"""`new_machine("16384", **CAN_SUSPEND)` has a driver that can checkpoint processes."""
 
 
 def slice_id(card, number):
@@ -22,14 +26,47 @@ def uuid(card):
     return f"{kind}-{0x9E3779B9 * seed % 2**32:08x}-5157-4000-8000-{card:012x}"
 
 
-def hold(mib, device=0):
+def hold(mib, device=0, *, managed=False):
     """Returns source that takes `mib` MiB, and a context's 500 once, without TensorFlow."""
+    allocate = "cuMemAllocManaged" if managed else "cuMemAlloc_v2"
     return (
         "import ctypes as _c; _cuda, _at = _c.CDLL('libcuda.so.1'), _c.c_void_p(); "
         f"assert not (_cuda.cuInit(0) or _cuda.cuDevicePrimaryCtxRetain(_c.byref(_at), {device}) "
         "or _cuda.cuCtxSetCurrent(_at) "
-        f"or _cuda.cuMemAlloc_v2(_c.byref(_at), _c.c_size_t({mib} << 20)))"
+        f"or _cuda.{allocate}(_c.byref(_at), _c.c_size_t({mib} << 20), 1)); "
+        "_context = _c.c_void_p(); _cuda.cuCtxGetCurrent(_c.byref(_context))"
     )
+
+
+def _call(call, library="_cuda"):
+    # A context is current in one thread only, and the source may run in another.
+    return f"(_cuda.cuCtxSetCurrent(_context) or {library}.{call})"
+
+
+def write(data):
+    """Returns source that copies these bytes to the memory that `hold` took last."""
+    return f"assert not {_call(f'cuMemcpyHtoD_v2(_at, {data!r}, _c.c_size_t({len(data)}))')}"
+
+
+def read(size):
+    """Returns an expression for the first bytes of the memory that `hold` took last."""
+    copy = _call(f"cuMemcpyDtoH_v2(_to, _at, _c.c_size_t({size}))")
+    return f"(lambda _to: {copy} or _to.raw)(_c.create_string_buffer({size}))"
+
+
+def blocking_call(*, holding_gil=False):
+    """Returns an expression, for use after `hold`, that is 0 once the process is unlocked."""
+    call = "cuMemGetInfo_v2(_c.byref(_c.c_size_t()), _c.byref(_c.c_size_t()))"
+    return _call(call, _library(holding_gil))
+
+
+def faulting_call(*, holding_gil=False):
+    """Returns an expression like `blocking_call` that raises SIGSEGV while checkpointed."""
+    return _call("cuStreamSynchronize(None)", _library(holding_gil))
+
+
+def _library(holding_gil):
+    return "_c.PyDLL('libcuda.so.1')" if holding_gil else "_cuda"
 
 
 @contextlib.contextmanager
@@ -53,6 +90,7 @@ class Driver:
     """The driver of one `Machine`. Each change takes effect at once, in running processes too."""
 
     def __init__(self, machine):
+        self._machine = machine
         self._ledger = machine.ledger
         self._faults = {}
 
@@ -60,6 +98,15 @@ class Driver:
         draft = self._ledger / "draft"
         draft.write_text("".join(f"{line}\n" for line in lines))
         draft.replace(self._ledger / name)
+
+    def _notes(self, name):
+        """Returns the pid, the step and a number from each whole line of a file of the driver's."""
+        path = self._ledger / name
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [
+            (int(pid), function.removeprefix("cuCheckpointProcess"), int(number))
+            for pid, function, number in map(str.split, lines)
+        ]
 
     def fail(self, prefix, code=NOT_SUPPORTED, card=ANY):
         """Makes the functions whose names start with `prefix` return `code`."""
@@ -87,6 +134,39 @@ class Driver:
 
     def load(self, card, percent):
         self.fail("load", percent, card)
+
+    def version(self, major):
+        """Changes the driver's version. Below 570 it has CUDA 12.5 and cannot checkpoint."""
+        self.fail("version", major)
+
+    def state(self, pid):
+        """Returns the checkpoint state of a process: see `Machine.state`."""
+        return self._machine.state(pid)
+
+    def steps(self, pid):
+        """Returns the checkpoint calls made on a process, as in `[("Lock", 0), ...]`."""
+        return [(step, code) for target, step, code in self._notes("calls") if target == pid]
+
+    def refuse(self, step, code=CUDA_NOT_SUPPORTED):
+        """Makes a checkpoint call, such as "Lock", return the code and change nothing."""
+        self.fail(f"cuCheckpointProcess{step}", code)
+
+    @contextlib.contextmanager
+    def pause(self, step):
+        """Keeps a checkpoint call, such as "Restore", from starting until the block ends.
+
+        Yields a function that waits for a process to make the call, and returns that one's pid.
+        """
+        earlier, key = len(self._notes("paused")), f"pause:cuCheckpointProcess{step}"
+
+        def callers():
+            return [pid for _, name, pid in self._notes("paused")[earlier:] if name == step]
+
+        self.fail(key, 1)
+        try:
+            yield lambda: wait_until(callers)[0]
+        finally:
+            self.fail(key, 0)
 
     def others(self, card, mib_by_pid):
         """Makes NVML list these pids, even if they do not exist. Pid 0 is used but unlisted."""

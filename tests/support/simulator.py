@@ -1,8 +1,11 @@
 """Machines with simulated GPUs: see tests/gpusim/README.md."""
 
 import os
+import struct
 import uuid
 from pathlib import Path
+
+RUNNING, LOCKED, CHECKPOINTED, FAILED = range(4)
 
 
 class Machine:
@@ -20,6 +23,13 @@ class Machine:
             **variables,
         }
 
+    def state(self, pid):
+        """Returns the checkpoint state of a process, or None if it never initialised CUDA."""
+        try:
+            return struct.unpack_from("8xi", (self.ledger / f"state.{pid}").read_bytes())[0]
+        except (OSError, struct.error):
+            return None
+
     def usage(self, gpu, managed=False):
         """Returns MiB by live pid, read from the driver's ledger and not through the product."""
         held = {}
@@ -29,6 +39,8 @@ class Machine:
                 stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
                 start, context, device, paged = map(int, entry.read_text().split())
             except (OSError, ValueError):
+                continue
+            if self.state(pid) in (CHECKPOINTED, FAILED):
                 continue
             if context and stat[0] != "Z" and int(stat[19]) == start:
                 held[pid] = (paged if managed else context + device) >> 20
