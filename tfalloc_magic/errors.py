@@ -31,3 +31,7 @@ class WorkerError(TfallocError):
 
 class WorkerTimeoutError(WorkerError, TimeoutError):
     """A worker ran past its ``timeout``."""
+
+
+class SuspendError(TfallocError):
+    """A process could not be suspended or resumed."""

@@ -32,8 +32,8 @@ def test_the_reference_page_has_a_row_for_each_setting():
 @pytest.mark.parametrize(
     ("scope", "names"),
     [
-        (Scope.KERNEL, f"{PROCESS} isolate idle timeout logfile tail python on srun"),
-        (Scope.CELL, f"{PROCESS} idle in out timeout keep logfile tail python on srun"),
+        (Scope.KERNEL, f"{PROCESS} isolate idle suspend timeout logfile tail python on srun"),
+        (Scope.CELL, f"{PROCESS} idle suspend in out timeout keep logfile tail python on srun"),
         (Scope.FUNCTION, f"{PROCESS} timeout logfile tail python on srun"),
         (Scope.RUN, f"{PROCESS} timeout logfile tail python"),
         (Scope.DOCTOR, "path timeout python"),

@@ -6,6 +6,7 @@ the process unsafe to fork.
 
 import ctypes
 import os
+import threading
 from uuid import UUID
 
 _SUCCESS = 0
@@ -44,13 +45,37 @@ def device_uuids() -> list[str] | None:
     return uuids
 
 
+def _numbers_in_use() -> list[int]:
+    """Returns CUDA's number for each GPU on which this process has a primary context."""
+    driver, flags, active = _loaded_driver(), ctypes.c_uint(0), ctypes.c_int(0)
+    return [
+        number
+        for number in range(device_count() or 0)
+        if driver
+        and not driver.cuDevicePrimaryCtxGetState(number, ctypes.byref(flags), ctypes.byref(active))
+        and active.value
+    ]
+
+
 def has_context() -> bool:
     """Returns whether this process has a primary context, and so holds memory, on any GPU."""
-    driver, flags, active = _loaded_driver(), ctypes.c_uint(0), ctypes.c_int(0)
-    if driver is None:
-        return False
-    for number in range(device_count() or 0):
-        driver.cuDevicePrimaryCtxGetState(number, ctypes.byref(flags), ctypes.byref(active))
-        if active.value:
-            return True
-    return False
+    return bool(_numbers_in_use())
+
+
+def contexts() -> dict[int, str]:
+    """Returns the UUID of each GPU on which this process holds memory, by CUDA's number for it."""
+    numbers = _numbers_in_use()
+    uuids = (numbers and device_uuids()) or []
+    return {number: f"GPU-{uuids[number]}" for number in numbers if uuids}
+
+
+def call_with_context(number: int, ready: threading.Event, go: threading.Event) -> None:
+    """Takes a GPU's context, sets `ready`, and at `go` makes a harmless call that needs it."""
+    driver, context, size = _loaded_driver(), ctypes.c_void_p(), ctypes.c_size_t()
+    assert driver is not None
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), number)
+    driver.cuCtxSetCurrent(context)
+    ready.set()
+    go.wait()
+    driver.cuMemGetInfo_v2(ctypes.byref(size), ctypes.byref(size))
+    driver.cuDevicePrimaryCtxRelease_v2(number)

@@ -10,6 +10,8 @@ from tfalloc_magic.settings import KEYS, Scope
 ACTIONS = {
     "monitor": "Show the live widget.",
     "release": "End a kept worker now, and park its values. --dry-run only says what would end.",
+    "suspend": "Move the GPU state of this kernel, or its kept worker, to host memory now.",
+    "resume": "Bring it back now. Code that needs the GPU does that by itself.",
     "reset": "Forget the settings.",
     "doctor": "Find out why TensorFlow does not import or sees no GPU.",
 }

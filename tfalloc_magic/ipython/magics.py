@@ -10,6 +10,7 @@ import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
@@ -38,12 +39,20 @@ class TfallocMagics(Magics):
         self._label = Posting(Label(os.getpid(), "kernel", os.getpid()))
         self._router: Router | None = None
         """None until a cell needs a worker."""
+        self._suspends = False
+        """Whether `suspend` has ever been set."""
         self._close_monitor: Callable[[], None] = lambda: None
 
     def _need_router(self) -> Router:
         from tfalloc_magic.ipython.routing import Router
 
-        self._router = self._router or Router(self.shell)
+        if self._router is None:
+            from tfalloc_magic.ipython import suspending
+            from tfalloc_magic.workers.suspending import act
+
+            self._router = Router(self.shell)
+            manager = self._router.runner.manager
+            suspending.kept_worker = lambda action: act(manager, action, this_process.in_force())
         return self._router
 
     @no_var_expand
@@ -62,12 +71,12 @@ class TfallocMagics(Magics):
             print(report(self._parse(rest).over(this_process.in_force())))
         elif action == "release" and re.fullmatch(r"\W*(dry[-_ ]?run|n)\s*", rest, re.IGNORECASE):
             print(self._need_router().runner.manager.preview_release())
-        elif action in help.ACTIONS:
+        elif action in help.ACTIONS and not (action in KEYS and rest):  # As in `suspend 2m`.
             if rest.strip():
                 raise SettingsError(
                     f"%tfalloc {action} takes no settings. Give them on a new line."
                 )
-            {"monitor": self._monitor, "release": self._release, "reset": self._reset}[action]()
+            getattr(self, f"_{action}")()
         elif misspelt and (near := get_close_matches(action, help.ACTIONS, 1, 0.75)):
             raise SettingsError(f"There is no action {action!r}. Did you mean %tfalloc {near[0]}?")
         else:
@@ -105,6 +114,10 @@ class TfallocMagics(Magics):
             after = format_duration(DEFAULT_IDLE if idle is None else idle)
             print(f"Cells now run in a kept worker, which gives the GPU back after {after} idle.")
         self.follow_settings(line)
+        if settings.suspend not in (None, "off"):
+            from tfalloc_magic.ipython.suspending import warn_if_unsupported
+
+            warn_if_unsupported()
 
     def follow_settings(self, line: str = "") -> None:
         """Applies `isolate` and `idle`, and starts the template that the next cell would need."""
@@ -115,7 +128,30 @@ class TfallocMagics(Magics):
             self._router.stop()
         if self._router:
             self._router.runner.manager.set_idle_limit(settings.idle)
+        if settings.suspend is not None or self._suspends:
+            self._follow_suspend(replace(settings, suspend=settings.suspend or "off"))
         threading.Thread(target=_warm, args=(settings,), name="tfalloc-warm", daemon=True).start()
+
+    def _follow_suspend(self, settings: Settings) -> None:
+        from tfalloc_magic.ipython import suspending
+
+        self._suspends = True
+        suspending.follow_settings(settings)
+        if self._router:
+            from tfalloc_magic.workers.suspending import update
+
+            update(self._router.runner.manager, settings)
+
+    def _suspend(self) -> None:
+        from tfalloc_magic.ipython.suspending import suspend_now
+
+        print(suspend_now())
+
+    def _resume(self) -> None:
+        from tfalloc_magic.ipython.suspending import resume_now
+
+        if line := resume_now():
+            print(line)
 
     def _monitor(self) -> None:
         from tfalloc_magic.ipython.widget import close_monitor, show_monitor
@@ -140,6 +176,8 @@ class TfallocMagics(Magics):
         if self._router:
             self._router.stop()
             self._router.runner.close()
+        if self._suspends:  # A suspended kernel stays so, and still resumes when it must.
+            self._follow_suspend(Settings(suspend="off"))
         self._close_monitor()
         self._label.withdraw()
 

@@ -228,6 +228,29 @@ def positive_time_limit(text: str) -> float:
     raise ValueError("it must be above 0. For no limit, write {key}=never")
 
 
+def suspend(text: str) -> float | str:
+    """Reads when to suspend: a duration, ``demand``, ``now`` or ``off``."""
+    word = re.sub(r"[-_ ]", "", _folded(text))
+    if word in ("demand", "ondemand"):
+        return "demand"
+    if word in ("now", "always", "immediately"):
+        return "now"
+    if word in ("disable", "disabled"):
+        return "off"
+    try:
+        seconds = time_limit(text)
+    except ValueError:
+        if re.search(r"\d", word):
+            raise
+        near = get_close_matches(word[:20], ["demand", "now", "off"], 1, 0.65)
+        advice = "write how long it may be idle, such as 2m, or demand, now or off"
+        raise ValueError(f"did you mean {{key}}={near[0]}?" if near else advice) from None
+    # A bare 0 could as well mean off.
+    if word == "0":
+        raise ValueError("it is ambiguous. Write {key}=off, or {key}=now for the end of each cell")
+    return "off" if seconds >= YEAR else seconds or "now"
+
+
 def switch(text: str) -> bool:
     """Reads ``on`` or ``off``, in any of their usual spellings."""
     if (word := _folded(text)) in _YES + _NO:

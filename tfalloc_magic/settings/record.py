@@ -29,6 +29,7 @@ class Settings:
     path: str | None = None
     isolate: str | None = None
     idle: float | None = None
+    suspend: float | Literal["demand", "now", "off"] | None = None
     inputs: tuple[str, ...] | None = None
     outputs: tuple[str, ...] | None = None
     timeout: float | None = None

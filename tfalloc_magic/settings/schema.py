@@ -103,6 +103,8 @@ KEYS = {key.name: key for key in (
         Scope.KERNEL, readers.isolate, offers=("all", "off")),
     Key("idle", "Release a kept worker after this long idle (default 5m).",
         _NOTEBOOK, readers.time_limit, writers.duration, ("2m",)),
+    Key("suspend", "Free the GPU, keeping its state, after this long idle; or demand, now or off.",
+        _NOTEBOOK, readers.suspend, writers.suspend, ("2m", "demand", "now", "off")),
     Key("in", "Inputs that analysis of the cell cannot see: x,y.",
         Scope.CELL, readers.names, writers.names, aliases=("inputs",)),
     Key("out", "The only names that come back: x,y or none.",

@@ -27,6 +27,10 @@ def duration(seconds: float) -> str:
     return f"{seconds:f}".rstrip("0").rstrip(".") + "s"
 
 
+def suspend(value: float | str) -> str:
+    return value if isinstance(value, str) else duration(value)
+
+
 def fraction(value: float) -> str:
     """Writes a share. From 10 up it is a percentage, since the bare number would be ambiguous."""
     return f"{Decimal(repr(value)) * 100:f}%" if value >= 10 else repr(value).removesuffix(".0")

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfalloc_magic.errors import ShareError
@@ -21,16 +21,22 @@ from tfalloc_magic.gpus import registry
 from tfalloc_magic.gpus.model import Snapshot
 from tfalloc_magic.gpus.registry import Posting, Reservation
 from tfalloc_magic.settings import Settings
+from tfalloc_magic.settings.readers import YEAR
 from tfalloc_magic.shares.limits import host_memory_free
 from tfalloc_magic.shares.machine import read_machine
 from tfalloc_magic.shares.plan import Plan, check, gpu_kind
-from tfalloc_magic.shares.planner import Machine, NotFreeError, make_plan
-from tfalloc_magic.units import MIB, format_duration
+from tfalloc_magic.shares.planner import Machine, NotFreeError, make_plan, plan_room
+from tfalloc_magic.units import GIB, MIB, format_duration
 
 # Seconds between a waiter's looks for room, its signs of life, and its reports to the user.
 _POLL = 0.2
 _HEARTBEAT = 2
 _REPORT = 10.0
+
+YIELD_AFTER = 5.0
+"""Seconds for which a process must have been idle before it suspends on demand."""
+_SUSPEND_RATE = GIB // 2
+"""Bytes a second, well below what was measured, so as to allow for a slow host."""
 
 _planning = threading.Lock()
 """Lets one thread of this process plan at a time."""
@@ -58,6 +64,10 @@ class Claim:
         """Makes the reservations stand for the process that will use the memory."""
         with self._lock:
             self._postings = [_repost(old, pid=pid) for old in self._postings]
+
+    def reservations(self) -> list[Reservation]:
+        """Returns the reservations that are posted."""
+        return [p.entry for p in list(self._postings) if isinstance(p.entry, Reservation)]
 
     def inheritable_fds(self) -> list[int]:
         """Returns the descriptors that keep the reservations across ``exec``."""
@@ -92,10 +102,13 @@ class ShareRequest:
     """See `Asker.ignores_workers`."""
     mask: str | None = None
     """The GPUs to choose from, if fewer than this process was given."""
+    pid: int = field(default_factory=os.getpid)
+    """The process that the share is for."""
 
     def __post_init__(self) -> None:
         self._ticket = registry.new_ticket()
         self._queued: list[Posting] = []
+        self._yield_limit = self._saw_yielder_at = 0.0
 
     def wait(self, on_wait: Callable[[str], None], cancelled: Callable[[], bool] = bool) -> Claim:
         """Returns the claim, after queueing for as long as the ``wait`` setting allows.
@@ -106,33 +119,51 @@ class ShareRequest:
         if gpu_kind(self.settings) == "none":
             return Claim(make_plan(self.settings, Machine(Snapshot())), [])
         patience = self.settings.wait or 0.0
-        deadline, report_at, reported = time.monotonic() + patience, 0.0, ""
+        began, report_at, reported = time.monotonic(), 0.0, ""
         try:
             while not cancelled():
                 try:
                     return self._attempt()
                 except NotFreeError as error:
-                    if time.monotonic() >= deadline:
+                    limit = max(patience, self._time_to_yield(error))
+                    if time.monotonic() >= began + limit:
                         raise ShareError(self._refusal(error, patience)) from None
                     self._queue(error.needs)
                     if time.monotonic() >= report_at:
                         report_at = time.monotonic() + _REPORT
                         holders = self._explain(error).partition("\n")[2]
                         if holders != reported:
-                            limit = format_duration(patience)
-                            on_wait(f"Waiting up to {limit} for {error.wanted}.\n{holders}")
+                            span = f" up to {format_duration(limit)}" if limit < YEAR else ""
+                            on_wait(f"Waiting{span} for {error.wanted}.\n{holders}")
                         reported = holders
-                time.sleep(min(_POLL, max(0.0, deadline - time.monotonic())))
+                time.sleep(min(_POLL, max(0.0, began + limit - time.monotonic())))
             raise KeyboardInterrupt
         finally:
             for posting in self._queued:
                 posting.withdraw()
+
+    def _plan(self, machine: Machine) -> Plan:
+        return make_plan(self.settings, machine)
+
+    def _time_to_yield(self, error: NotFreeError) -> float:
+        """Returns the seconds that idle holders of the memory need to suspend, or 0 for none."""
+        machine = self._machine()
+        offers = [r for r in machine.reservations if r.state == "yielding" and r.pid != self.pid]
+        if uuids := {offer.uuid for offer in offers} & error.needs.keys():
+            used = sum(card.used or 0 for card in machine.snapshot.cards if card.uuid in uuids)
+            self._yield_limit = max(
+                self._yield_limit, round(YIELD_AFTER + 10 + used / _SUSPEND_RATE)
+            )
+            self._saw_yielder_at = time.monotonic()
+        # An offer is withdrawn a moment before the owner of a worker withdraws its reservation.
+        return self._yield_limit if time.monotonic() < self._saw_yielder_at + 1 else 0.0
 
     def _machine(self, owners: bool = False) -> Machine:
         """Returns the machine as this request sees it: without its own postings."""
         machine = read_machine(owners=owners)
         asker = replace(
             machine.asker,
+            pid=self.pid,
             ticket=self.place or self._ticket,
             ignores_workers=self.ignores_workers,
             lender=self.owner,
@@ -147,11 +178,11 @@ class ShareRequest:
     def _attempt(self) -> Claim:
         """Plans and posts, and withdraws again if another process posted at the same moment."""
         if self._queued:  # Most looks find no room, and need not hold up anyone else.
-            make_plan(self.settings, self._machine())
+            self._plan(self._machine())
         for retries in reversed(range(6)):
             with _planning, registry.turn(), ExitStack() as undo:
                 machine = self._machine()
-                plan = make_plan(self.settings, machine)
+                plan = self._plan(machine)
                 claim = Claim(plan, self._entries(plan, machine))
                 undo.callback(claim.release)
                 if not plan.share or self._still_fits(plan):
@@ -163,7 +194,7 @@ class ShareRequest:
         raise NotFreeError("Other processes keep taking the memory.", "the share", needs)
 
     def _entry(self, uuid: str, size: int, state: str, mark: int) -> Reservation:
-        return Reservation(os.getpid(), uuid, size, state, self.owner, self._ticket, mark)
+        return Reservation(self.pid, uuid, size, state, self.owner, self._ticket, mark)
 
     def _entries(self, plan: Plan, machine: Machine) -> list[Reservation]:
         """Returns the reservations that keep a plan's memory."""
@@ -190,7 +221,7 @@ class ShareRequest:
         """Returns the same refusal with the holders' names, which are slow to find."""
         with suppress(ShareError):
             try:
-                make_plan(self.settings, self._machine(owners=True))
+                self._plan(self._machine(owners=True))
             except NotFreeError as named:
                 return str(named)
         return str(error)
@@ -201,3 +232,16 @@ class ShareRequest:
             return f"Waited {format_duration(patience)}. {self._explain(error)}"
         other = "" if gpu_kind(self.settings) == "auto" else ", or gpu=auto for the freest GPU"
         return f"{self._explain(error)}\nAdd wait=10m to queue for it{other}."
+
+
+@dataclass
+class RoomRequest(ShareRequest):
+    """A request for so many bytes on particular GPUs, with which a suspended process resumes."""
+
+    needs: dict[str, int] = field(default_factory=dict)
+
+    def _plan(self, machine: Machine) -> Plan:
+        return plan_room(self.needs, machine)
+
+    def _refusal(self, error: NotFreeError, patience: float) -> str:
+        return f"Waited {format_duration(patience)}. " * bool(patience) + self._explain(error)

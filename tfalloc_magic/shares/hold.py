@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfalloc_magic.errors import ShareError
 from tfalloc_magic.gpus import cuda
+from tfalloc_magic.gpus.registry import Reservation
 from tfalloc_magic.notices import say
 from tfalloc_magic.settings import GpuChoice, Settings
 from tfalloc_magic.shares import environment, frameworks
@@ -145,6 +146,17 @@ class Hold:
         # A share of all that is free follows the others' use. A small drift is not worth a notice.
         if abs((self.plan.total_share or 0) / (plan.total_share or 1) - 1) > 0.02:
             say(f"Now {self.plan.describe()}")
+
+    def reservations(self) -> list[Reservation]:
+        """Returns the reservations that this process keeps itself."""
+        claim = self._claim
+        return claim.reservations() if claim else []
+
+    def replace_reservations(self, entries: list[Reservation]) -> None:
+        """Keeps these in place of those: none while it is suspended, and its share afterwards."""
+        from tfalloc_magic.shares.claims import Claim
+
+        self._replace_claim(Claim(self.plan or Plan(), entries) if entries else None)
 
     def ignored_mask_notice(self) -> str | None:
         """Returns a notice if the user's code has overwritten the plan's mask."""

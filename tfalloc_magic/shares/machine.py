@@ -14,15 +14,20 @@ _SILENCE = 10
 """A waiter that gives no sign of life for this many seconds, such as a stopped job, is passed."""
 
 
-def read_machine(*, owners: bool = False) -> Machine:
-    """Returns the machine as this process finds it. `owners` names the processes, at a cost."""
-    from tfalloc_magic.gpus import sampler  # Late, since gpu=none needs neither NVML nor psutil.
-
+def live_reservations() -> list[registry.Reservation]:
+    """Returns the reservations of all users, less those of waiters that have gone silent."""
     # Linux lists sockets in pieces, so one reading can miss an entry that is being reposted.
     readings = registry.read()[1] + registry.read()[1]
     latest = {(r.ticket, r.uuid): r for r in readings}.values()
     now = time.monotonic()
-    reservations = [r for r in latest if r.state != "waiting" or abs(now - r.mark) < _SILENCE]
+    return [r for r in latest if r.state != "waiting" or abs(now - r.mark) < _SILENCE]
+
+
+def read_machine(*, owners: bool = False) -> Machine:
+    """Returns the machine as this process finds it. `owners` names the processes, at a cost."""
+    from tfalloc_magic.gpus import sampler  # Late, since gpu=none needs neither NVML nor psutil.
+
+    reservations = live_reservations()
     snapshot = sampler.snapshot() if owners else sampler.cards()
     pids = {process.pid for card in snapshot.cards for process in card.processes}
     ours = {os.getpid(), *(r.pid for r in reservations)}

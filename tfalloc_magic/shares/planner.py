@@ -200,3 +200,22 @@ def _not_free(
     lines = [f"There is no room for {wanted}. {fits}"]
     lines += [f"  {label(card)}: {_holders(rooms[card.uuid])}." for card in short[:8]]
     return NotFreeError("\n".join(lines), wanted, needs)
+
+
+def plan_room(needs: dict[str, int], machine: Machine) -> Plan:
+    """Plans these bytes on each GPU, by UUID. Raises NotFreeError unless all of them are free."""
+    cards = {card.uuid: card for card in machine.snapshot.cards}
+    grants, rooms = [], machine.rooms()
+    for uuid, need in needs.items():
+        if uuid not in rooms:
+            raise ShareError(machine.snapshot.error or f"The driver gives no figures for {uuid}.")
+        card, room = cards[uuid], rooms[uuid]
+        # A process that had filled its GPU cannot have a margin as well.
+        need = min(need, card.total or need)
+        if not _fits(need, room):
+            wanted = f"{format_size(need)} on {label(card)}"
+            text = f"There is no room for {wanted}.\n  {label(card)}: {_holders(room)}."
+            raise NotFreeError(text, wanted, needs)
+        size = min(need, room.size)
+        grants.append(Grant(label(card), uuid, card.name, card.total, size, size))
+    return Plan(tuple(grants))

@@ -240,6 +240,7 @@ class SetSuspend(Message):
     """Says when the worker suspends itself, or has it suspend or resume at once."""
 
     settings: Settings
+    owner: int
     action: Literal["follow", "suspend", "resume"] = "follow"
 
 

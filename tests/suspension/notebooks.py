@@ -1,0 +1,45 @@
+"""A kernel with state on a simulated GPU."""
+
+import psutil
+
+from tests.gpusim.driver import hold, read, write
+from tests.support.kernels import Kernel, wait_until
+from tests.support.simulator import CHECKPOINTED
+
+STATE = b"weights"
+READ = read(len(STATE))
+"""Reads the state through the driver alone, as compiled code does."""
+# A function counts as a framework's if its module has a framework's name.
+FRAMEWORK = f"""
+framework = {{**globals(), "__name__": "keras.stand_in"}}
+exec({f"def predict(): return {READ}"!r}, framework)
+predict = framework.pop("predict"); del framework
+"""
+"""Defines `predict()`, which reads the state from within a framework's Python."""
+
+
+def taking(mib):
+    """Returns a cell that takes GPU memory, writes the state there, and defines `predict`."""
+    return f"{hold(mib)}\n{write(STATE)}\n{FRAMEWORK}"
+
+
+class Notebook(Kernel):
+    def __init__(self, machine, cwd, env, **options):
+        self.machine = machine
+        super().__init__(cwd, env={**machine.env, **env}, **options)
+
+    def take(self, mib):
+        return self.ok(taking(mib))
+
+    @property
+    def suspended(self):
+        return self.machine.state(self.pid) == CHECKPOINTED
+
+    def await_suspension(self):
+        wait_until(lambda: self.suspended)
+
+    def guardians(self):
+        """Returns the guardian's script, and the guardian."""
+        children = psutil.Process(self.pid).children(recursive=True)
+        alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+        return [child for child in alive if "suspension.guardian" in child.cmdline()]

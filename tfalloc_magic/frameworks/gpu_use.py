@@ -1,0 +1,50 @@
+"""Tells which code and which values are likely to use a GPU, without calling any framework.
+
+A suspended process resumes before it runs such code. A wrong answer is harmless: the process then
+resumes without need, or a moment later, when a thread gets stuck in the driver.
+"""
+
+from types import FrameType, ModuleType
+
+from tfalloc_magic.transfer.records import package_of
+
+_PACKAGES = {"tensorflow", "keras", "tf_keras", "torch", "triton", "jax", "jaxlib", "cupy", "cupyx"}
+# Their functions and operators are compiled, so a call need not run any Python of theirs.
+_COMPILED = {"torch", "jax", "jaxlib", "cupy"}
+
+# What Python itself calls on any object, and what asks only about a value's type or an option.
+_HARMLESS_FUNCTIONS = {"__del__", "__instancecheck__", "__subclasscheck__", "__subclasshook__"}
+_HARMLESS_CALLERS = (
+    *("matplotlib", "weakref", "_weakrefset", "inspect", "logging", "jedi"),
+    *("tfalloc_magic.frameworks.tensorflow.state", "tfalloc_magic.frameworks.tensorflow._compat"),
+    *("tfalloc_magic.frameworks.tensorflow.cap", "tfalloc_magic.transfer.state"),
+)
+
+
+def is_framework_code(frame: FrameType) -> bool:
+    """Returns whether the frame runs a framework's own Python."""
+    return package_of(frame.f_globals.get("__name__")) in _PACKAGES
+
+
+def may_use_gpu(frame: FrameType) -> bool:
+    """Returns whether a framework's frame is part of a call that may need the GPU."""
+    caller: FrameType | None = frame
+    while caller:
+        module = str(caller.f_globals.get("__name__"))
+        if caller.f_code.co_name in _HARMLESS_FUNCTIONS or module.startswith(_HARMLESS_CALLERS):
+            return False
+        if module == "__main__":
+            break
+        caller = caller.f_back
+    return True
+
+
+def reaches_gpu_from_c(value: object) -> bool:
+    """Returns whether using the value can reach the GPU with no Python of a framework running."""
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        return package_of(vars(value).get("__name__")) in _COMPILED
+    package = package_of(kind.__module__)
+    if package == "torch":
+        return kind.__name__ in ("Tensor", "Parameter") and bool(value.is_cuda)  # type: ignore[attr-defined]
+    return package in _COMPILED or (package, kind.__name__) == ("tensorflow", "EagerTensor")
