@@ -1,8 +1,8 @@
-"""Runs notebooks seeded: ordinarily, with a new worker for every cell, and under isolate=all.
+"""Runs notebooks seeded: ordinarily, with a new worker for each cell, and in the other ways.
 
 Prints how many cells give the ordinary output, and for each other one whether tfalloc said why.
-The exit status is 1 if a cell differs under isolate=all, if one differs without a word, or if
-fewer than 95% match with a new worker for every cell.
+The exit status is 1 if a cell differs under isolate=all or suspend=now, if one differs without a
+word, or if fewer than 95% match with a new worker for every cell.
 
 The notebooks run as they are, in an empty folder, except that `pip install` lines are dropped.
 To replace downloads, give --setup a Python file that defines `rewrite(source) -> str`. It is
@@ -28,7 +28,7 @@ parser.add_argument(
     "--way",
     action="append",
     choices=list(runs.WAYS),
-    help="by default, cells and all; `again` shows what differs between two ordinary runs",
+    help="by default, cells and all; `suspend` needs a GPU; `again` is a second ordinary run",
 )
 parser.add_argument(
     "--keep",

@@ -13,7 +13,7 @@ from PIL import Image
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NOTICE = re.compile(r"^tfalloc: (.*)\n?", re.MULTILINE)
 # These do not explain a difference in the cell that shows them.
-_BESIDE_THE_POINT = re.compile("on the CPU|No GPU|did not come back", re.IGNORECASE)
+_BESIDE_THE_POINT = re.compile("on the CPU|No GPU|did not come back|Resumed in", re.IGNORECASE)
 # TensorFlow's sums differ in their last digits between ordinary runs, and so a curve's shading.
 _SHADES = 4
 _UNIT = r"(?:[nuµμm]?s|sec|seconds?|min)\b"

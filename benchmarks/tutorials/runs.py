@@ -14,13 +14,17 @@ from nbclient.exceptions import DeadKernelError
 WAYS = {
     "cells": "a new worker for every cell",
     "all": "isolate=all",
+    "suspend": "suspend=now",
     "again": "a second ordinary run",
 }
 SEED = """\
 __import__("tensorflow").keras.utils.set_random_seed(1)
 __import__("tensorflow").config.experimental.enable_op_determinism()"""
-_OPENING = {"cells": ["%load_ext tfalloc_magic"], "all": ["%load_ext tfalloc_magic"]}
-_OPENING["all"].append("%tfalloc isolate=all idle=1h")
+_OPENING = {
+    "cells": ["%load_ext tfalloc_magic"],
+    "all": ["%load_ext tfalloc_magic", "%tfalloc isolate=all idle=1h"],
+    "suspend": ["%load_ext tfalloc_magic", "%tfalloc suspend=now"],
+}
 _INSTALL = re.compile(r"^(\s*)[!%]\s*(\S*python\S* -m )?(pip3?|conda|apt(-get)?) .*$", re.MULTILINE)
 
 

@@ -15,4 +15,5 @@ def check_the_tour(outputs):
     text, images = text_and_images(outputs)
     assert float(re.search(r"Validation accuracy: (.*)", text)[1]) > 0.9
     assert "TensorFlow loaded in this kernel: False" in text
+    assert "nothing to suspend" in text
     assert images == 1

@@ -40,6 +40,10 @@ class Notebook(Kernel):
 
     def guardians(self):
         """Returns the guardian's script, and the guardian."""
-        children = psutil.Process(self.pid).children(recursive=True)
-        alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-        return [child for child in alive if "suspension.guardian" in child.cmdline()]
+        found = [
+            process
+            for process in psutil.process_iter(["cmdline", "ppid"])
+            if "suspension.guardian" in (words := process.info["cmdline"] or [])
+            and f'"pid": {self.pid},' in words[-1]
+        ]
+        return sorted(found, key=lambda process: process.info["ppid"] != self.pid)

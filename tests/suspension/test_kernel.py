@@ -1,6 +1,7 @@
 """A kernel that suspends, and all that can bring it back."""
 
 import os
+import signal
 
 import pytest
 
@@ -40,7 +41,7 @@ def test_the_actions_and_a_timer(new_notebook):
     assert "1.5 GiB has left the GPU" in notebook.ok("%tfalloc suspend").stdout
     assert notebook.suspended
     assert "Resumed in" in notebook.ok("%tfalloc resume").stderr
-    assert notebook.machine.usage(0) == {notebook.pid: 1524}
+    wait_until(lambda: notebook.machine.usage(0) == {notebook.pid: 1524})
     assert "not suspended" in notebook.ok("%tfalloc resume").stdout
     notebook.ok("%tfalloc suspend 0.2s")
     notebook.await_suspension()
@@ -48,10 +49,34 @@ def test_the_actions_and_a_timer(new_notebook):
     assert not notebook.suspended
 
 
-def test_an_administrators_default(new_notebook):
-    notebook = new_notebook(env={"TFALLOC_DEFAULTS": "suspend=0.1s"})
+def test_an_administrator_turns_it_on_for_every_kernel(new_notebook, tmp_path):
+    (profile := tmp_path / "profile_default").mkdir()
+    line = 'c.InteractiveShellApp.extensions.append("tfalloc_magic")'
+    (profile / "ipython_kernel_config.py").write_text(line)
+    env = {"TFALLOC_DEFAULTS": "suspend=0.1s", "IPYTHONDIR": tmp_path}
+    notebook = new_notebook(env=env, load=False)
     notebook.await_suspension()
     assert notebook.eval("predict()") == STATE
+    jax_preallocates = "__import__('os').getenv('XLA_PYTHON_CLIENT_PREALLOCATE')"
+    assert notebook.eval(jax_preallocates) == "false"
+    notebook.ok("%tfalloc suspend=off")
+    assert notebook.eval(jax_preallocates) is None
+
+
+def test_the_debugger_shows_a_value_from_the_gpu(new_notebook):
+    notebook = new_notebook("suspend=now")
+    notebook.ok("model = type('Model', (), {'__repr__': lambda _: predict().decode()})()")
+
+    def debug(command, **arguments):
+        content = {"type": "request", "seq": 1, "command": command, "arguments": arguments}
+        notebook.client.control_channel.send(notebook.client.session.msg("debug_request", content))
+        return notebook.client.get_control_msg(timeout=120)["content"]
+
+    assert debug("initialize", adapterID="python")["success"] and debug("attach")["success"]
+    assert notebook.ok("1 + 1").stderr == "" and notebook.suspended
+    variables = debug("inspectVariables")["body"]["variables"]
+    assert [v["value"] for v in variables if v["name"] == "model"] == [STATE.decode()]
+    notebook.await_suspension()
 
 
 def test_work_in_the_background_comes_first_and_may_wake_it(new_notebook, tmp_path):
@@ -90,11 +115,14 @@ def test_a_widgets_callback(new_notebook):
     notebook.await_suspension()
 
 
-def test_a_real_crash_is_still_a_crash(new_notebook):
+@pytest.mark.parametrize(
+    ("library", "death"), [("CDLL", signal.SIGSEGV), ("PyDLL", signal.SIGABRT)]
+)
+def test_a_real_crash_is_still_a_crash(new_notebook, library, death):
     notebook = new_notebook("suspend=now")
-    notebook.start("_c.string_at(0)")
+    notebook.start(f"_c.{library}(None).strlen(None)")
     wait_until(lambda: not notebook.manager.is_alive())
-    assert notebook.manager.provisioner.process.returncode == -11
+    assert notebook.manager.provisioner.process.returncode == -death
 
 
 @pytest.mark.parametrize("victims", [[0], [1], [0, 1]], ids=["script", "guardian", "both"])
@@ -141,13 +169,14 @@ def test_a_shutdown_flushes_files_and_runs_exit_handlers_without_the_gpu(
 
 def test_tensorflow(machine, tmp_path):
     with Notebook(machine, tmp_path, {}) as notebook:
-        notebook.ok("%tfalloc mem=2GB suspend=now")
+        notebook.ok("%tfalloc suspend=now")
         notebook.ok("""
             import numpy as np, tensorflow as tf
             with tf.device("/GPU:0"):
                 v = tf.Variable(np.arange(3.0)); t = tf.identity(v)
         """)
         assert notebook.suspended
+        assert "MiB has left" in notebook.ok("%tfalloc suspend").stdout  # It did not take the GPU.
         plot = "import matplotlib.pyplot as plt; plt.plot(np.arange(3)); plt.show()"
         assert notebook.ok(plot).stderr == ""
         for cell in ("v", "np.asarray(t)", "tf.constant([0.0, 1.0, 2.0])"):

@@ -24,12 +24,11 @@ def is_read_at_import(name: str) -> bool:
 
 def set_too_late(before: dict[str, str]) -> list[str]:
     """Returns those that a cell has changed in vain, given the environment `before` it ran."""
+    changed = [name for name in _SET_IN_CELLS if os.environ.get(name) != before.get(name)]
+    return [name for name in changed if name not in our_variables() and not _is_in_force(name)]
+
+
+def _is_in_force(name: str) -> bool:
+    """Returns whether the variable names the backend that Keras has anyway."""
     keras = sys.modules.get("keras")
-    in_force = {("KERAS_BACKEND", keras.backend.backend())} if keras else set()
-    return [
-        name
-        for name in _SET_IN_CELLS
-        if os.environ.get(name) != before.get(name)
-        and name not in our_variables()
-        and (name, os.environ.get(name)) not in in_force
-    ]
+    return bool(name == "KERAS_BACKEND" and keras and keras.backend.backend() == os.getenv(name))

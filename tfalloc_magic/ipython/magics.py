@@ -60,7 +60,7 @@ class TfallocMagics(Magics):
     def tfalloc(self, line: str) -> None:
         action, _, rest = line.partition("#")[0].strip().partition(" ")
         action = action.lower().lstrip("-")
-        misspelt = not rest and action not in KEYS
+        misspelt = not rest and action not in KEYS and not re.search("[=:]", action)
         if not action:
             self._show()
         elif action in ("help", "h"):

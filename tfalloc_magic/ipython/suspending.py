@@ -76,7 +76,7 @@ def warn_if_unsupported() -> None:
     if snapshot.cards and (
         reason := support.why_not(snapshot, uuids, os.getpid()) or support.why_not_here(plan)
     ):
-        say_once(f"This process will not be suspended: {reason} {support.ALTERNATIVE}")
+        say_once(support.explain(reason))
 
 
 def suspend_now() -> str:

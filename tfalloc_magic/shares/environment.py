@@ -16,6 +16,7 @@ from tfalloc_magic.settings import Settings
 MASK = "CUDA_VISIBLE_DEVICES"
 GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+JAX_PREALLOCATION = "XLA_PYTHON_CLIENT_PREALLOCATE"
 LOG_LEVELS = ("info", "warning", "error", "off")
 
 # The variables that `threads` sets.
@@ -59,6 +60,15 @@ def import_environment(settings: Settings) -> dict[str, str]:
     if settings.threads:
         variables |= dict.fromkeys(_POOLS, str(settings.threads))
     return variables
+
+
+def suspend_environment(settings: Settings) -> dict[str, str]:
+    """Returns the variables that keep a process small enough to suspend, unless the user set them.
+
+    JAX would take three quarters of a GPU at once, and all of that would go to host memory.
+    """
+    wanted = settings.suspend not in (None, "off") and _users_value(JAX_PREALLOCATION) is None
+    return {JAX_PREALLOCATION: "false"} if wanted else {}
 
 
 def log_level(settings: Settings) -> str:
@@ -116,8 +126,8 @@ def _restore(names: Iterable[str]) -> None:
 
 
 def restore_import_environment(*, keep_level: bool = False) -> None:
-    """Undoes `import_environment`. After the import, keep the level: it records what was read."""
-    _restore([*_VERBOSITY, *_POOLS] + [LOG_LEVEL] * (not keep_level))
+    """Undoes all but the mask. After the import, keep the level: it records what was read."""
+    _restore([*_VERBOSITY, *_POOLS, JAX_PREALLOCATION] + [LOG_LEVEL] * (not keep_level))
 
 
 def find_python(text: str) -> str:

@@ -122,7 +122,7 @@ def thread_failure_advice(text: str) -> str | None:
 
 def host_memory_free() -> int:
     """Returns the host memory that is free to this process, within any cgroup's limit."""
-    import psutil  # Late, since only unified=on needs it.
+    import psutil  # Late, since only `unified` and `suspend` need it.
 
     free = [psutil.virtual_memory().available]
     with suppress(OSError):

@@ -253,6 +253,7 @@ class ProcessShare:
         # Python's loggers can follow a level that is too late for the native log.
         self.loglevel, self.loglevel_given = environment.log_level(wanted), bool(wanted.loglevel)
         variables = environment.import_environment(applied)
+        variables |= environment.suspend_environment(wanted)
         if imported := bool(_site_folders()):
             del variables[environment.LOG_LEVEL]
         environment.restore_import_environment(keep_level=imported)
@@ -321,7 +322,8 @@ def _concerns_gpus(settings: Settings) -> bool:
 
 def _for_this_process(settings: Settings) -> Settings:
     """Returns the settings that act on this process. With ``on=slurm`` they describe a node."""
-    return Settings() if settings.on == "slurm" else settings.pick(Scope.PROCESS.keys)
+    # `suspend` counts, since without a plan TensorFlow takes more than host memory can hold.
+    return Settings() if settings.on == "slurm" else settings.pick([*Scope.PROCESS.keys, "suspend"])
 
 
 def _with_site(settings: Settings) -> Settings:

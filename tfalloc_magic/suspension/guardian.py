@@ -8,10 +8,11 @@ another. If both helpers die, the process starts the script again.
 
 import os
 import pickle
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import psutil
@@ -210,7 +211,8 @@ class Guardian:
             self._remember(None)
             return self._connection.send(messages.Lost(str(error)))
         shares = footprint.request.shares
-        kept = [entry for entry in self._claim.reservations() if shares[entry.uuid]]
+        # The process posts these while ours are up, and no two postings can have the same name.
+        kept = [replace(r, mark=r.mark + 1) for r in self._claim.reservations() if shares[r.uuid]]
         return self._finish_resume(time.monotonic() - began, kept)
 
     def _finish_resume(self, seconds: float, reservations: list[Reservation]) -> None:
@@ -218,10 +220,15 @@ class Guardian:
         self._connection.send(messages.Resumed(seconds, reservations))
         if self._driver.state() == State.LOCKED:
             self._driver.do("Unlock")
+        inspector = self._inspector
         self._remember(None)
         for pause in (0, 0.02, 0.1):  # A thread may have been just about to sleep.
             time.sleep(pause)
             wake_guarded(self._pid)
+        # That is a real crash. If the thread holds the GIL, the process cannot remove the guard.
+        if inspector and inspector.keeps_faulting():
+            say("Segmentation fault. It has nothing to do with the suspension.")
+            os.kill(self._pid, signal.SIGABRT)
 
 
 def _needs(footprint: _Footprint) -> dict[str, int]:

@@ -111,7 +111,7 @@ class Policy:
 
             reason = support.why_not(sampler.cards(), gpus.values(), os.getpid())
         if reason:
-            say_once(_explain(Unsupported(reason)))
+            say_once(support.explain(reason))
         return not reason
 
     def _run(self) -> None:
@@ -190,8 +190,9 @@ def _threads_in_frameworks() -> list[str]:
 
 
 def _explain(error: SuspendError) -> str:
-    text = f"This process was not suspended: {error}"
-    return f"{text} {support.ALTERNATIVE}" if isinstance(error, Unsupported) else text
+    if isinstance(error, Unsupported):
+        return support.explain(str(error))
+    return f"This process was not suspended: {error}"
 
 
 policy = Policy()

@@ -16,7 +16,13 @@ _OWN_UNIFIED_MEMORY = 32 * MIB
 _UNIFIED = "the driver cannot move unified memory."
 _NCCL = "the driver can hang on a process that uses NCCL."
 
-ALTERNATIVE = "%tfalloc isolate=all idle=2m frees the GPU in another way."
+
+def explain(reason: str) -> str:
+    """Returns the whole message for one of the reasons below."""
+    return (
+        f"This process cannot be suspended: {reason} "
+        "%tfalloc isolate=all idle=2m frees the GPU in another way."
+    )
 
 
 def why_not(snapshot: Snapshot, uuids: Collection[str], pid: int) -> str | None:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ _SAME_LOCK = 48
 """A condition variable has this many bytes, and its waiters sleep on different words in it."""
 _STACK_WORDS = 48
 """From the top of a waiting thread's stack, the frames of libc and their caller fit in this."""
+_WAKES = 30
 
 
 class CannotInspect(Exception):
@@ -42,12 +44,11 @@ def _is_in_guard(pid: int, thread: int) -> bool:
     return False
 
 
-def wake_guarded(pid: int) -> None:
-    """Ends the sleep of each thread that is in the fault guard."""
-    if tgkill := getattr(ctypes.CDLL(None), "tgkill", None):  # Without it, they wake within 11 s.
-        for thread in thread_ids(pid):
-            if _is_in_guard(pid, thread):
-                tgkill(pid, thread, WAKE)
+def wake_guarded(pid: int) -> set[int]:
+    """Ends the sleep of each thread that is in the fault guard, and returns those."""
+    if not (tgkill := getattr(ctypes.CDLL(None), "tgkill", None)):  # They wake within 11 s.
+        return set()
+    return {t for t in thread_ids(pid) if _is_in_guard(pid, t) and not tgkill(pid, t, WAKE)}
 
 
 class Inspector:
@@ -85,6 +86,14 @@ class Inspector:
             if calls[thread][0] == probes[0][0] and self._is_called_by_driver(calls[thread][-2]):
                 self._suspects[thread] = calls[thread]
         return any(before.get(thread) == call for thread, call in self._suspects.items())
+
+    def keeps_faulting(self) -> bool:
+        """Returns whether, after the restore, a Python thread faults each time that it is woken."""
+        for _ in range(_WAKES):
+            time.sleep(0.1)
+            if not wake_guarded(self._pid) - self._known.native:
+                return False
+        return True
 
     def _system_call(self, thread: int) -> list[int] | None:
         """Returns the number and arguments of the call that a thread waits in, then sp and pc."""

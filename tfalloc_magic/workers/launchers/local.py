@@ -62,7 +62,7 @@ def _fork(key: TemplateKey, settings: Settings, plan: Plan) -> LocalHandle:
     # A spare has set the mask by itself, so that is always sent.
     changed = {MASK, *(name for name, _ in wanted.items() ^ template.environment.items())}
     environment = {name: wanted.get(name) for name in changed}
-    own = settings.pick([*Scope.WORKER.keys, "tail"])
+    own = settings.pick([*Scope.WORKER.keys, "tail", "suspend"])
     handle.post(protocol.Start(environment, *surroundings, hardware, plan, own))
     return handle
 
