@@ -1,6 +1,7 @@
 """A real Jupyter server on loopback, under a base URL, with folders of its own."""
 
 import json
+import signal
 import subprocess
 import sys
 import urllib.error
@@ -83,7 +84,7 @@ class Server:
         """Starts the server. After `stop`, it comes back at the same address."""
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [self._python, "-m", "jupyterlab", f"--port={self.port}"],
+                [self._python, "-X", "faulthandler", "-m", "jupyterlab", f"--port={self.port}"],
                 cwd=self.root,
                 env=self._env,
                 stdin=subprocess.DEVNULL,
@@ -153,5 +154,9 @@ class Server:
         self.process.terminate()
         try:
             self.process.wait(30)
+        except subprocess.TimeoutExpired:
+            self.process.send_signal(signal.SIGABRT)  # It logs the stack of each thread.
+            self.process.wait(30)
+            raise AssertionError(f"The server hung:\n{self.log.read_text()[-8000:]}") from None
         finally:
             self.process.kill()
