@@ -15,7 +15,9 @@ import pytest
 
 from tests.real_gpu.trainers import TENSORFLOW, TRAINERS
 from tests.support.kernels import Kernel, wait_until
+from tfalloc_magic.gpus import sampler
 from tfalloc_magic.gpus.checkpoint import Checkpointer, State
+from tfalloc_magic.suspension import support
 
 pytestmark = pytest.mark.gpu
 
@@ -57,8 +59,8 @@ def test_an_unchanged_notebook(new_kernel, trainer, tmp_path):
     assert kernel.reply_to(kernel.client.complete("weights.sha"))["status"] == "ok"
     assert kernel.reply_to(kernel.client.inspect("weights"))["found"]
     wait_until(lambda: suspended(kernel.pid))
-    kernel.ok("hidden = [weights]")
-    for cell in ("weights", "weights * 1", "hidden[0] * 1", "hidden"):
+    kernel.ok("import types; hidden = types.SimpleNamespace(weights=weights)")
+    for cell in ("weights", "weights * 1", "hidden.weights * 1", "hidden"):
         result = kernel.ok(cell)
         assert "1., 2., 3., 4." in result.value and suspended(kernel.pid), cell
     assert "Resumed in" in kernel.ok("losses.append(step())").stderr
@@ -91,6 +93,22 @@ def test_cycles_at_random_moments_change_no_bit(new_kernel, trainer, tmp_path):
         cycles += said.count("Resumed in")
     losses = kernel.eval("losses")
     assert len(losses) % 3 == 1 and losses == ordinary_losses(tmp_path, trainer, len(losses))
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("pass", None),
+        ("import torch.cuda.nccl; torch.cuda.nccl.all_reduce([t])", "NCCL"),
+        ("handle = t.untyped_storage()._share_cuda_()", "CUDA IPC"),
+    ],
+)
+def test_what_the_driver_cannot_suspend_is_seen_without_trying(new_kernel, cell, words):
+    pytest.importorskip("torch")
+    kernel, snapshot = new_kernel(), sampler.cards()
+    kernel.ok(f"import torch; t = torch.ones(8, device='cuda'); {cell}")
+    reason = support.why_not(snapshot, [snapshot.cards[0].uuid], kernel.pid)
+    assert words in reason if words else reason is None
 
 
 def test_a_kept_worker_leaves_the_gpu_empty_and_starts_warm(new_kernel, tmp_path):

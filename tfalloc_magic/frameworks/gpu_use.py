@@ -4,7 +4,9 @@ A suspended process resumes before it runs such code. A wrong answer is harmless
 resumes without need, or a moment later, when a thread gets stuck in the driver.
 """
 
+from itertools import islice
 from types import FrameType, ModuleType
+from typing import Any
 
 from tfalloc_magic.transfer.records import package_of
 
@@ -39,12 +41,15 @@ def may_use_gpu(frame: FrameType) -> bool:
     return True
 
 
-def reaches_gpu_from_c(value: object) -> bool:
+def reaches_gpu_from_c(value: Any, depth: int = 2) -> bool:
     """Returns whether using the value can reach the GPU with no Python of a framework running."""
     kind = type(value)
+    if kind in (list, tuple, dict):  # A batch or a model's parameters. The first items will tell.
+        items = list(islice(value.values() if kind is dict else value, 8 if depth else 0))
+        return any(reaches_gpu_from_c(item, depth - 1) for item in items)
     if issubclass(kind, ModuleType):
         return package_of(vars(value).get("__name__")) in _COMPILED
     package = package_of(kind.__module__)
     if package == "torch":
-        return kind.__name__ in ("Tensor", "Parameter") and bool(value.is_cuda)  # type: ignore[attr-defined]
+        return kind.__name__ in ("Tensor", "Parameter") and bool(value.is_cuda)
     return package in _COMPILED or (package, kind.__name__) == ("tensorflow", "EagerTensor")

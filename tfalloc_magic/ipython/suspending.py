@@ -27,7 +27,6 @@ class _Requests:
 
     def __init__(self) -> None:
         self._attached = False
-        self._is_users = False
 
     def attach(self) -> None:
         """Starts reporting. A request that is being served counts as begun."""
@@ -47,11 +46,11 @@ class _Requests:
         policy.suspender.in_cell = True
 
     def post_execute(self) -> None:
+        policy.suspender.in_cell = False
         policy.end_request()
 
     def post_run_cell(self, result: Any) -> None:
         # VS Code's own requests are not silent, but stay out of the history.
-        policy.suspender.in_cell = False
         if getattr(getattr(result, "info", None), "store_history", True):
             policy.end_activity()
         _prepare_exit()
