@@ -11,6 +11,11 @@ from tests.support.kernels import WITHOUT_TENSORFLOW, environment, isolated, wai
 from tests.support.simulator import CHECKPOINTED
 from tests.suspension.notebooks import STATE, Notebook, taking
 
+NCCL_SOCKET = (
+    "import os, socket; bound = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)\n"
+    "bound.bind(f'\\0tmp/nccl-socket-0-{os.getpid():x}')"
+)
+
 
 def reserved(machine):
     """Returns the state and the MiB of each reservation."""
@@ -88,8 +93,9 @@ def test_too_little_host_memory(new_machine, tmp_path):
         ("8192:A100/2048", "570", hold(100), "MIG"),
         ("8192", "570", "%tfalloc unified=on frac=1\n" + hold(100), "unified memory"),
         ("8192", "570", hold(100, managed=True), f"error {CUDA_NOT_SUPPORTED}"),
+        ("8192", "570", f"{hold(100)}\n{NCCL_SOCKET}", "NCCL"),
     ],
-    ids=["old", "MIG", "unified", "refused"],
+    ids=["old", "MIG", "unified", "refused", "NCCL"],
 )
 def test_where_it_cannot_work_it_says_why_once(new_machine, tmp_path, cards, version, cell, words):
     machine = new_machine(cards, GPUSIM_DRIVER=version)

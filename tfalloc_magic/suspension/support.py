@@ -1,5 +1,6 @@
 """Tells why a process cannot be suspended. The driver may hang or corrupt one that it cannot."""
 
+import os
 import re
 import sys
 from collections.abc import Collection
@@ -38,12 +39,24 @@ def why_not(snapshot: Snapshot, uuids: Collection[str], pid: int) -> str | None:
     unified = re.findall(r"^(\w+)-(\w+) .* /dev/nvidia-uvm$", maps, re.MULTILINE)
     if sum(int(end, 16) - int(start, 16) for start, end in unified) > _OWN_UNIFIED_MEMORY:
         return _UNIFIED
-    # PyTorch loads the library whether or not it is used, and one GPU has no use for it.
-    if "/dev/shm/nccl-" in maps or ("/libnccl" in maps and len(uuids) > 1):
+    if "/dev/shm/nccl-" in maps or _has_nccl_socket(pid):
         return _NCCL
     if "/dev/shm/cuda.shm." in maps:
         return "the driver cannot move memory that is shared with another process (CUDA IPC)."
     return None
+
+
+def _has_nccl_socket(pid: int) -> bool:
+    """Returns whether the process has the socket that each of NCCL's communicators binds.
+
+    The library itself is no sign, since PyTorch and JAX load it whether or not it is used.
+    """
+    with suppress(OSError):
+        table = Path(f"/proc/{pid}/net/unix").read_text(errors="replace")
+        if inodes := re.findall(r" (\d+) \S*nccl-socket-", table):
+            files = {Path(os.path.realpath(fd)).name for fd in Path(f"/proc/{pid}/fd").iterdir()}
+            return any(f"socket:[{inode}]" in files for inode in inodes)
+    return False
 
 
 def why_not_here(plan: Plan | None) -> str | None:
