@@ -1,17 +1,31 @@
-"""Sends ordinary cells, completion and inspection to the kept worker, for `isolate=all`."""
+"""Sends ordinary cells, completion and inspection to the kept worker, for `isolate=all`.
+
+IPython gives all the statements of a request to one call of `run_ast_nodes`, which is replaced
+here. That call passes each statement to the kernel or to the worker, and no other request has a
+say in it. So requests that overlap, as those of subshells do, cannot make a statement run twice.
+"""
 
 import ast
 import re
+import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 from tfalloc_magic.ipython.cells import CellRunner
+from tfalloc_magic.ipython_compat.running_cell import running_cell
+from tfalloc_magic.notices import say
+from tfalloc_magic.private_names import optional
 from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.workers.protocol import Inspect, as_plain_data
+from tfalloc_magic.workers.request import Stopped
 from tfalloc_magic.workers.shell_state import line_magic
 
 _OURS = re.compile(r"%(tfalloc\b|(re)?load_ext\s+tfalloc_magic\b)")
+_last_in_kernel: WeakKeyDictionary[Any, ast.stmt] = WeakKeyDictionary()
+"""By a cell's `ExecutionResult`: the statement up to which it has run in the kernel."""
 
 
 class Router:
@@ -19,26 +33,32 @@ class Router:
 
     def __init__(self, shell: Any) -> None:
         self.runner = CellRunner(shell)
-        self._shell, self._on = shell, False
-        self._kernel_methods = ("do_complete", "do_inspect") if hasattr(shell, "kernel") else ()
+        self._shell = shell
+        self._undo: list[Callable[[], None]] = []
+        """What puts back each method that is replaced. It is empty unless cells are routed."""
+        self._running_in: threading.Thread | None = None
+        """The thread whose routed cell is running."""
 
     def start(self, magic_line: str) -> None:
         """Diverts later cells, and what follows this line of `%tfalloc` in the current one."""
-        if not self._on:
-            self._on = True
-            self._shell.events.register("pre_run_cell", self._before_cell)
-            for name in self._kernel_methods:
-                setattr(self._shell.kernel, name, self._asking_worker(name))
-            self._divert_rest_of_cell(magic_line)
+        if self._undo:
+            return
+        shell = self._shell
+        route = partial(self._route, shell.run_ast_nodes)
+        self._undo.append(_override(shell, "run_ast_nodes", route))
+        for name in ("do_complete", "do_inspect") if hasattr(shell, "kernel") else ():
+            self._undo.append(_override(shell.kernel, name, self._asking_worker(name)))
+        if magic_line:  # An administrator's default has none, and applies from the next cell.
+            with optional("the rest of this cell runs in the kernel"):
+                self._divert_rest_of_cell()
 
     def stop(self) -> None:
         """Brings the values back, and runs later cells in the kernel again."""
-        if self._on:
-            self.runner.manager.release()
-            self._on = False
-            self._shell.events.unregister("pre_run_cell", self._before_cell)
-            for name in self._kernel_methods:
-                delattr(self._shell.kernel, name)
+        if self._undo:
+            with self.runner.manager.using():  # Or a subshell's cell could start a worker between.
+                self.runner.manager.release()
+                while self._undo:
+                    self._undo.pop()()
 
     def _asking_worker(self, name: str) -> Callable[..., Any]:
         """Returns a version of the kernel's method that asks the worker, if that is idle."""
@@ -54,68 +74,103 @@ class Router:
 
         return answer
 
-    def _before_cell(self, info: Any) -> None:
-        """Lets our magics at the top of a cell run in the kernel, and diverts the rest."""
-        try:
-            statements = ast.parse(self._shell.transform_cell(info.raw_cell)).body
-        except Exception:
-            return  # IPython reports it.
-        if info.raw_cell.lstrip().startswith("%%tf_isolated"):
-            return
-        own = 0
-        for statement in statements:
-            magic = line_magic(statement)
-            if not magic or not _OURS.match("%{} {}".format(*magic)):
-                break
-            own += 1
-        if own < len(statements):
-            lines = info.raw_cell.splitlines(keepends=True)
-            ours = [number for number, line in enumerate(lines) if _OURS.match(line.lstrip())]
-            self._divert(_after(lines, ours[own - 1] if 0 < own <= len(ours) else -1), skip=own)
+    def _divert_rest_of_cell(self) -> None:
+        """Diverts the cell that has just said isolate=all, which often goes on with imports.
 
-    def _divert_rest_of_cell(self, magic_line: str) -> None:
-        """Diverts the cell that has just said isolate=all, which often goes on with imports."""
-        lines = self._shell.history_manager.input_hist_raw[-1].splitlines(keepends=True)
-        for number, line in enumerate(lines[:-1]):
-            if line.startswith("%tfalloc") and line.split()[1:] == magic_line.split():
-                self._divert(_after(lines, number), skip=0)
-                return
-
-    def _divert(self, code: str, skip: int) -> None:
-        """Runs `code` in the worker, in place of all but the cell's first `skip` statements.
-
-        IPython hands `run_code` one statement at a time, so that is replaced until the cell ends.
+        It is already in IPython's loop, so the loop's next call of `run_code` submits the rest.
         """
-        shell, original = self._shell, self._shell.run_code
-        seen = 0
+        cell = running_cell()
+        if not cell or not _is_ordinary_cell(own := cell.options["result"]):
+            return
+        shell, in_kernel, rest = self._shell, self._shell.run_code, cell.take_rest()
+        _last_in_kernel[own] = cell.statement
 
-        async def run_code(code_obj: Any, result: Any = None, **options: Any) -> bool:
-            nonlocal seen
-            seen += 1
-            # One of those statements may have been isolate=off.
-            if seen <= skip or (seen == skip + 1 and not self._on):
-                seen = min(seen, skip)
-                return bool(await original(code_obj, result, **options))
-            if seen > skip + 1:
+        async def run_code(code: Any, result: Any = None, **options: Any) -> Any:
+            nonlocal rest
+            if result is not own or not rest:
+                return await in_kernel(code, result, **options)
+            statements, rest = rest, []
+            undo()
+            return await shell.run_ast_nodes(statements, cell.name, **cell.options)
+
+        if rest:
+            undo = _override(shell, "run_code", run_code)
+
+    async def _route(
+        self, in_kernel: Any, statements: list[ast.stmt], *where: Any, **options: Any
+    ) -> Any:
+        """Serves as `run_ast_nodes`: runs the statements, and returns whether one has failed."""
+        shell, result = self._shell, cast(Any, options.get("result"))
+        if not (self._undo and statements and _is_ordinary_cell(result)):
+            return await in_kernel(statements, *where, **options)
+        if _is_ours(statements[0]):
+            if await in_kernel(statements[:1], *where, **options):
+                return True
+            _last_in_kernel[result] = statements[0]
+            # The shell is asked afresh, as the magic may have stopped or replaced this router.
+            return await shell.run_ast_nodes(statements[1:], *where, **options)
+        try:
+            code = result.info.raw_cell
+            if done := _last_in_kernel.get(result):
+                code = _after(shell.transform_cell(code), done)
+            if self._run_in_worker(code):
                 return False
+        except BaseException as error:
+            result.error_in_exec = error
+            shell.showtraceback()
+            return True
+        return await shell.run_ast_nodes(statements, *where, **options)
+
+    def _run_in_worker(self, code: str) -> bool:
+        """Runs code once the worker is free. Returns False instead if routing stops by then."""
+        if self._running_in not in (None, threading.current_thread()):
+            say("This cell waits for the one that is running, as both need the kept worker.")
+        with self.runner.manager.using() as interrupts:
+            if interrupts.requested:
+                raise Stopped("Interrupted before the cell started.")
+            if not self._undo:
+                return False
+            outer, self._running_in = self._running_in, threading.current_thread()
             try:
                 self.runner.run_routed(code, replace(this_process.in_force(), keep=True))
-            except BaseException as error:
-                if result is not None:
-                    result.error_in_exec = error
-                shell.showtraceback()
-                return True
-            return False
-
-        def restore(*_: object) -> None:
-            shell.events.unregister("post_run_cell", restore)
-            if vars(shell).get("run_code") is run_code:
-                del shell.run_code
-
-        shell.run_code = run_code
-        shell.events.register("post_run_cell", restore)
+            finally:
+                self._running_in = outer
+        return True
 
 
-def _after(lines: list[str], last_own: int) -> str:
-    """Returns the cell with its lines up to `last_own` as comments, which keeps the numbers."""
-    return "".join(f"# {line}" if at <= last_own else line for at, line in enumerate(lines))
+def _override(owner: Any, name: str, method: Any) -> Callable[[], None]:
+    """Replaces a method on one instance, and returns the function that puts it back.
+
+    If something else has since been put on top, it stays, so `method` must then be harmless.
+    """
+    before = vars(owner).get(name)
+    setattr(owner, name, method)
+
+    def undo() -> None:
+        if vars(owner).get(name) is method:
+            delattr(owner, name)
+            if before is not None:
+                setattr(owner, name, before)
+
+    return undo
+
+
+def _is_ordinary_cell(result: Any) -> bool:
+    """Tells whether a request is the user's, and no isolated cell. Silent ones are a frontend's."""
+    info = getattr(result, "info", None)
+    return bool(info and not info.silent and not info.raw_cell.lstrip().startswith("%%tf_isolated"))
+
+
+def _is_ours(statement: ast.stmt) -> bool:
+    magic = line_magic(statement)
+    return bool(magic and _OURS.match("%{} {}".format(*magic)))
+
+
+def _after(source: str, done: ast.stmt) -> str:
+    """Returns the source with comments for all up to the end of `done`, which keeps the numbers."""
+    lines, count = source.encode().splitlines(keepends=True), done.end_lineno or 0
+    comments = [b"# " + line for line in lines[:count]]
+    tail = lines[count - 1][done.end_col_offset :].lstrip()  # Columns are counted in bytes.
+    if tail.startswith(b";"):
+        comments[-1] = tail[1:].lstrip(b" \t")
+    return b"".join([*comments, *lines[count:]]).decode()
