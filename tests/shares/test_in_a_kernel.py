@@ -29,3 +29,18 @@ def test_a_kernel_and_its_workers_each_keep_to_their_share(new_kernel, new_machi
     assert "isolated cells only" in kernel.ok("%tfalloc frac=0.5").stdout
     refusal = kernel.fails("%%tf_isolated\n1").error
     assert "this process" in refusal and "mem=2316MiB" in refusal
+
+    # Unloading removes the patches that can go. Those of the cap stay while a share is in force.
+    kernel.ok("""
+        from tfalloc_magic.frameworks.tensorflow._compat import data, state
+        def patched():
+            names = data.NEXT_ELEMENT, data.GET_SEED, state.FILE_WRITER_INIT, data.FROM_GENERATOR
+            return ["tfalloc_magic" in name().__code__.co_filename.split("/") for name in names]
+    """)
+    assert kernel.eval("patched()") == [True, True, True, True]
+    kernel.ok("%unload_ext tfalloc_magic")
+    assert kernel.eval("patched()") == [False, False, False, True]
+    kernel.ok(
+        "tf.config.experimental.set_memory_growth(tf.config.list_physical_devices()[-1], True)"
+    )
+    assert kernel.eval("[int(n) for n in tf.data.Dataset.range(2)]") == [0, 1]
