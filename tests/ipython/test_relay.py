@@ -159,3 +159,14 @@ def test_a_log_holds_the_output_and_the_error(kernel, tmp_path):
     result = kernel.fails(isolated("print('epoch 1')\n1 / 0", f"logfile={log}"))
     assert result.stdout == "epoch 1\n"
     assert log.read_text().startswith("epoch 1\n") and "ZeroDivisionError" in log.read_text()
+
+
+def test_a_bar_from_an_earlier_cell_is_drawn_only_where_it_is_used(kernel):
+    made = kernel.isolated("""
+        import tqdm.auto
+        text, widget = tqdm.tqdm(total=9, delay=60), tqdm.auto.tqdm(total=7, delay=60)
+    """)
+    assert "/9" not in made.text and "/7" not in made.text
+    used = kernel.isolated("text.update(9); text.close(); widget.update(7); widget.close()")
+    assert used.stderr.count("\n") == 1 and "9/9" in used.stderr
+    assert sum("7/7" in shown["text/plain"] for shown in used.displays) == 1

@@ -24,6 +24,8 @@ TOLERANT = 1 << 7  # Can be constructed from parked values.
 NEEDS_ALL_PARTS = 1 << 8  # A library's object, of no use if a part of it is missing.
 CONTAINER = 1 << 9  # Holds the user's values, and is of use without some of them.
 FAILED = 1 << 10  # Stands for an object that could not be encoded.
+CLOSED = 1 << 11  # FAILED, and a file, connection or the like, whose placeholder is a closed one.
+OWNED = 1 << 12  # A temporary folder that the sender is to delete, until it hands that over.
 
 UNSET: Any = object()  # No value, where None is a value.
 T = TypeVar("T")

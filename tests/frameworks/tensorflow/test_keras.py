@@ -220,3 +220,25 @@ def test_a_model_that_lives_in_the_kernel_is_trained_in_place(new_notebook, tens
     nb.run(FIT)
     assert nb.quiet("print(digest(model))") == nb.run("print(digest(model))")
     assert nb.eval("int(model.optimizer.iterations.numpy())") == 16
+
+
+@pytest.mark.core
+def test_callbacks_that_hold_a_file_or_a_bar_go_on_after_an_interrupt(tf_nb, tmp_path):
+    fit = "model.fit(x, y, verbose=0, epochs=4, initial_epoch={}, callbacks=[log, bars, {}])"
+    tf_nb.quiet(
+        DATA
+        + textwrap.dedent("""
+        import tqdm.keras
+        def interrupt(epoch, logs):
+            if epoch == 2: raise KeyboardInterrupt
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        model.compile('sgd', 'mse')
+        log, bars = keras.callbacks.CSVLogger('log.csv', append=True), tqdm.keras.TqdmCallback()
+    """)
+    )
+    with pytest.raises(Failed, match="KeyboardInterrupt"):
+        tf_nb.isolated(fit.format(0, "keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)"))
+    assert tf_nb.quiet(f"{fit.format(2, '')}; print(bars.epoch_bar.n)") == "4\n"
+    tf_nb.quiet(fit.format(3, ""))  # Now the file and the bars have been closed.
+    rows = (tmp_path / "log.csv").read_text().splitlines()
+    assert [row.split(",")[0] for row in rows] == ["epoch", "0", "1", "2", "3", "3"]

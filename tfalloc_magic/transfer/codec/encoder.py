@@ -22,6 +22,7 @@ from tfalloc_magic.transfer.codec.dispatch import DEFINITIONS, VALUES, Dispatche
 from tfalloc_magic.transfer.codec.ownership import ATOMS, CONTAINERS, NESTING, sole_owned
 from tfalloc_magic.transfer.codec.placeholder import Placeholder
 from tfalloc_magic.transfer.records import (
+    CLOSED,
     CONTAINER,
     FAILED,
     NEEDS_FRAMEWORK,
@@ -36,7 +37,7 @@ from tfalloc_magic.transfer.records import (
     package_of,
     per_class,
 )
-from tfalloc_magic.transfer.reducers import arrays, definitions, instances, modules
+from tfalloc_magic.transfer.reducers import arrays, definitions, handles, instances, modules
 
 _BY_NAME = (*DEFINITIONS, types.BuiltinFunctionType)
 _ALWAYS_LINKED = (
@@ -113,8 +114,10 @@ class Encoder:
 
 def failure(obj: Any, why: str, attributes: dict[str, Any] | None = None) -> Record:
     """Returns the record that builds a placeholder in place of `obj`."""
+    attributes = {**(attributes or {}), **({"closed": True} if handles.can_close(obj) else {})}
     head = pickle.dumps((Placeholder, (type(obj).__name__, why, attributes)), 5)
-    return Record(Content(FAILED, head, label=_label(type(obj))), [], [])
+    flags = FAILED | CLOSED if attributes.get("closed") else FAILED
+    return Record(Content(flags, head, label=_label(type(obj))), [], [])
 
 
 @per_class

@@ -45,7 +45,11 @@ def _refuse(placeholder: Any, *arguments: object) -> NoReturn:
 
 @with_operators(_refuse)
 class Placeholder:
-    """A value that stayed in another process. Using it raises an error that says why."""
+    """A value that stayed in another process. Using it raises an error that says why.
+
+    One with the attribute `closed` stands for a file, a connection or the like. It is false, and
+    closing it does nothing, so that the object which holds it can tidy up and open another.
+    """
 
     __slots__ = ("__weakref__", "_parts")
     _parts: tuple[str, str, dict[str, Any]]
@@ -67,9 +71,11 @@ class Placeholder:
     def __getattr__(self, name: str) -> Any:
         if name != "_parts" and name in self._parts[2]:
             return self._parts[2][name]
+        if name in ("close", "flush") and not self:
+            return lambda *args, **kwargs: None
         raise StandInAttributeError(self._explanation())
 
     def __bool__(self) -> bool:
-        return True
+        return not self._parts[2].get("closed")
 
     __setattr__ = __reduce_ex__ = _refuse

@@ -1,11 +1,13 @@
 """Deals with objects that are tied to their process, such as files, threads and connections.
 
 A few can be opened again. The others are refused with a reason, and without a notice if they are
-spent: a `with` block leaves a closed file behind in most notebooks.
+spent: a `with` block leaves a closed file behind in most notebooks. Whatever has a `close` method
+and cannot be transferred, listed here or not, arrives as a closed one. See `Placeholder`.
 """
 
 import io
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +21,17 @@ from tfalloc_magic.transfer.records import (
     package_of,
     per_class,
 )
+from tfalloc_magic.transfer.reducers import progress_bars, temporary_folders
 
 Reducer = Callable[[Any], Reduction | None]
 OPEN_FILE = "an open file belongs to its process"
 _PLAIN = (type(None), bool, int, float, str)
+
+
+def can_close(obj: Any) -> bool:
+    """Tells whether an object is a file, a connection or the like. A generator is a computation."""
+    cls = type(obj)
+    return hasattr(cls, "close") and cls not in (types.GeneratorType, types.CoroutineType)
 
 
 def refuse(why: str, is_spent: Callable[[Any], object] = lambda obj: False, *kept: str) -> Reducer:
@@ -40,7 +49,12 @@ def _reduce_file(file: Any) -> None:
     """Refuses a file, unless it is an open one in memory, which pickles."""
     if file.closed or type(file) not in (io.BytesIO, io.StringIO):
         why = "it was a closed file" if file.closed else OPEN_FILE
-        refuse(why, lambda file: file.closed, "closed", "name")(file)
+        refuse(why, lambda file: file.closed, "name", "mode")(file)
+
+
+def _refuse_view_of_file(obj: Any) -> None:
+    """Refuses a reader or writer, which counts as closed with its file."""
+    raise AlreadyClosed("it worked on a file of its process", closed=True)
 
 
 def _reduce_generator(generator: Any) -> Reduction:
@@ -91,7 +105,6 @@ def _reduce_image(image: Any) -> None:
 
 _CONNECTION = "a connection belongs to its process"
 _CHILD = "a child process belongs to its parent"
-_OF_A_FILE = refuse("it worked on a file of its process", _always)
 # By top-level package and class name, so that no library has to be imported.
 _REDUCERS: dict[str, Reducer] = {
     "generator": _reduce_generator,
@@ -99,13 +112,14 @@ _REDUCERS: dict[str, Reducer] = {
     "traceback": refuse("a traceback belongs to its process", _always),
     "_io._IOBase": _reduce_file,
     "tempfile._TemporaryFileWrapper": _reduce_file,
-    "_csv.reader": _OF_A_FILE,
-    "_csv.writer": _OF_A_FILE,
-    "posix.ScandirIterator": _OF_A_FILE,
+    "_csv.reader": _refuse_view_of_file,
+    "_csv.writer": _refuse_view_of_file,
+    "csv.DictWriter": _refuse_view_of_file,
+    "posix.ScandirIterator": _refuse_view_of_file,
     "PIL.ImageFile": _reduce_image,
     "numpy.NpzFile": _reduce_npz,
     "h5py.HLObject": refuse("an open HDF5 file belongs to its process", lambda obj: not obj),
-    "tqdm.tqdm": refuse("a progress bar belongs to its process", lambda bar: bar.disable, "n"),
+    "tqdm.tqdm": progress_bars.reduce,
     "threading.Thread": refuse(
         "a thread belongs to its process", lambda obj: obj.ident and not obj.is_alive()
     ),
@@ -123,11 +137,7 @@ _REDUCERS: dict[str, Reducer] = {
         lambda obj: any(vars(obj).get(key) for key in ("_shutdown", "_shutdown_thread", "_closed")),
     ),
     "asyncio.AbstractEventLoop": refuse("an event loop belongs to its process"),
-    "tempfile.TemporaryDirectory": refuse(
-        "the folder is deleted by the process that made it",
-        lambda folder: not os.path.exists(folder.name),
-        "name",
-    ),
+    "tempfile.TemporaryDirectory": temporary_folders.reduce,
     "ipywidgets.Widget": refuse(
         "a widget belongs to the process that made it", lambda obj: obj.comm is None, "value"
     ),

@@ -18,6 +18,7 @@ from tfalloc_magic.transfer.records import (
     FAILED,
     FROZEN,
     NEEDS_FRAMEWORK,
+    OWNED,
     SCATTERED,
     TENSOR,
     UNSET,
@@ -25,7 +26,7 @@ from tfalloc_magic.transfer.records import (
     Record,
     canonical,
 )
-from tfalloc_magic.transfer.reducers import instances
+from tfalloc_magic.transfer.reducers import instances, temporary_folders
 from tfalloc_magic.transfer.sync.messages import Keys, Row
 from tfalloc_magic.transfer.sync.shared_objects import Entry, SharedObjects
 from tfalloc_magic.transfer.wire import buffers
@@ -106,6 +107,7 @@ class ChangeApplier:
 
     def _apply_changes(self) -> None:
         """Brings existing objects up to date, and redirects references to replaced ones."""
+        self._take_over_folders()
         unparked = self._unpark_parts()
         moved = self._replace()
         self._update()
@@ -119,6 +121,15 @@ class ChangeApplier:
                     "holds it still has the old one. Build that object again."
                 )
         self._shared.follow_built()
+
+    def _take_over_folders(self) -> None:
+        """Builds a worker's temporary folders, even those of parked values, so as to own them."""
+        if not self._shared.in_worker:
+            for entry, record in self._records.items():
+                if record.content.flags & OWNED:
+                    folder = self.value(entry.key)
+                    if type(canonical(folder)) is not Record:
+                        temporary_folders.take_over(folder)
 
     def _unpark_parts(self) -> list[Record]:
         """Builds the new parts of a framework's objects that are alive in the kernel.

@@ -7,6 +7,7 @@ from typing import Any
 from tfalloc_magic.transfer.codec.encoder import Encoder, failure
 from tfalloc_magic.transfer.records import (
     ARRAY,
+    CLOSED,
     CONTAINER,
     FAILED,
     FROZEN,
@@ -14,10 +15,11 @@ from tfalloc_magic.transfer.records import (
     MODULE,
     NEEDS_ALL_PARTS,
     NEEDS_FRAMEWORK,
+    OWNED,
     TOLERANT,
     Record,
 )
-from tfalloc_magic.transfer.reducers import arrays, modules
+from tfalloc_magic.transfer.reducers import arrays, handles, modules, temporary_folders
 from tfalloc_magic.transfer.sync.messages import Row
 from tfalloc_magic.transfer.sync.shared_objects import (
     CHANGED,
@@ -177,8 +179,7 @@ class ChangeScanner:
                 if parent in seen or parent not in self._notes:
                     continue
                 vital = self._flags(entry) & FAILED and not flags & TOLERANT
-                # A closed file or the like is not missed, even by a library's object.
-                if (flags & NEEDS_ALL_PARTS and self._notes[cause]) or (
+                if (flags & NEEDS_ALL_PARTS and self._is_missed(cause, parent)) or (
                     vital and entry in self._head_links(parent)
                 ):
                     self._fail(parent, cause)
@@ -186,6 +187,15 @@ class ChangeScanner:
                     continue
                 seen.add(parent)
                 stack.append((parent, cause))
+
+    def _is_missed(self, part: Entry, holder: Entry) -> bool:
+        """Tells whether a library's object is of no use without a part that has failed.
+
+        It does without a spent part. It can open another file or connection, unless it is only a
+        wrapper of that one, as a ZipFile is.
+        """
+        replaceable = self._flags(part) & CLOSED and not handles.can_close(holder.obj)
+        return bool(self._notes[part]) and not replaceable
 
     def _fail(self, entry: Entry, cause: Entry) -> None:
         """Replaces an object's record with a placeholder's, which names the part at fault."""
@@ -303,6 +313,8 @@ class ChangeScanner:
             row = Row(entry.key, tuple(record.content), keys, len(own), replaced, parked)
             rows.append(tuple(row))
             data += own
+            if record.content.flags & OWNED and self._shared.in_worker and not parked:
+                temporary_folders.hand_over(entry.obj)
         return (message, rows), data
 
 
