@@ -223,7 +223,8 @@ def test_an_iterator_over_a_generator_skips_to_its_position_and_says_so(tf_nb):
     made, second, third = apart(
         tf_nb,
         """
-        it = tf.data.Dataset.from_generator(lambda: range(9), tf.int32).as_numpy_iterator()
+        source = tf.data.Dataset.range(9)  # It is built when tf.data's own thread first uses it.
+        it = tf.data.Dataset.from_generator(lambda: iter(source), tf.int64).as_numpy_iterator()
         next(it), next(it)
         ---
         print(next(it))

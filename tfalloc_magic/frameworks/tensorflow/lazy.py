@@ -5,10 +5,11 @@ Neither can happen while values are being loaded. Until then the object is *pend
 instance of a subclass, which the first attribute that it lacks turns into the real thing, in place.
 """
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfalloc_magic.errors import TravelError
@@ -97,6 +98,21 @@ def build_now(value: Any) -> None:
             raise
         del attributes[_PENDING]
         vars(value).update(attributes)
+
+
+@contextlib.contextmanager
+def letting_others_build() -> Iterator[None]:
+    """Lets other threads build pending values while a builder waits for them."""
+    depth = 0
+    with contextlib.suppress(RuntimeError):  # This thread no longer holds it.
+        while True:
+            _lock.release()
+            depth += 1
+    try:
+        yield
+    finally:
+        for _ in range(depth):
+            _lock.acquire()
 
 
 def _empty(cls: type) -> Any:

@@ -79,9 +79,7 @@ def _build_iterator(
         type(iterator).__init__(iterator, dataset)
         restored = _restore(iterator, checkpoint)
         if not restored:
-            with without_side_effects(), contextlib.suppress(StopIteration):
-                for _ in range(position or 0):
-                    next(iterator)
+            _skip(iterator, position or 0)
     _set_position(iterator, position)
     if not restored and (position is None or any(map(recipes.varies, steps))):
         notify(
@@ -106,6 +104,13 @@ def _move_iterator(
         _set_position(iterator, position)
     else:
         _build_iterator(iterator, dataset, None, position)
+
+
+def _skip(iterator: Any, count: int) -> None:
+    """Drops elements. tf.data runs Python code in its own threads, which may use pending values."""
+    with without_side_effects(), lazy.letting_others_build(), contextlib.suppress(StopIteration):
+        for _ in range(count):
+            next(iterator)
 
 
 def _restore(iterator: Any, checkpoint: Checkpoint | None) -> bool:
