@@ -170,3 +170,5 @@ def test_a_bar_from_an_earlier_cell_is_drawn_only_where_it_is_used(kernel):
     used = kernel.isolated("text.update(9); text.close(); widget.update(7); widget.close()")
     assert used.stderr.count("\n") == 1 and "9/9" in used.stderr
     assert sum("7/7" in shown["text/plain"] for shown in used.displays) == 1
+    kernel.ok("own = tqdm.tqdm(range(5))")
+    assert kernel.isolated("sum(own)").stderr.count("\n") == 1

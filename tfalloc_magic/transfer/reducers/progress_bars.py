@@ -55,8 +55,9 @@ def _fill(bar: Any, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None
     options, progress = state
     if options and bar.disable:
         bar.__init__(total=progress["total"], delay=_SOON, **options)
-        # tqdm takes such a bar for one that it has never drawn, and so closes it in silence.
-        bar.last_print_t, bar.last_print_n = progress["start_t"] - 1, progress["n"]
     vars(bar).update(progress)
+    if not bar.disable:
+        # tqdm takes such a bar for one that it has never drawn, and so closes it in silence.
+        bar.last_print_t, bar.last_print_n = bar.start_t - 1, bar.n
     if not options:
         bar.close()
