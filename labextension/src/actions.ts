@@ -6,7 +6,18 @@ import { Dialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
 import { Monitor } from './monitor';
 import { IKernel, IProcess, IStop } from './view';
 
+/** How far a click on Suspend has come, and the words for that. */
+export interface ISuspension {
+  state: 'under-way' | 'done' | 'refused';
+  text: string;
+}
+
+const DONE_SHOWN_MS = 10000;
+
 export class Actions {
+  /** The clicks on Suspend that are still on show, by the owner's key. */
+  readonly suspensions = new Map<string, ISuspension>();
+
   constructor(
     private readonly app: JupyterFrontEnd,
     private readonly monitor: Monitor
@@ -25,9 +36,38 @@ export class Actions {
     }
   }
 
-  /** Releases a kept worker. Nothing is lost, so there is nothing to confirm. */
-  release(process: IProcess): Promise<void> {
-    return this.attempt('Could not release it', () => this.monitor.api.act('release', process));
+  /** Releases a kept worker. That needs a confirmation only if it would end work. */
+  async release(process: IProcess, warning: string | null): Promise<void> {
+    if (!warning || (await confirm('Release this worker?', warning, 'Release'))) {
+      await this.attempt('Could not release it', () => this.monitor.api.act('release', process));
+    }
+  }
+
+  /**
+   * Suspends a kernel or its kept worker. The outcome can come a minute later, while the user is
+   * typing, so it is shown in the sidebar and not in a dialog.
+   */
+  async suspend(owner: string, process: IProcess): Promise<void> {
+    this.showSuspension(owner, { state: 'under-way', text: 'Suspending…' });
+    try {
+      const done: ISuspension = { state: 'done', text: await this.monitor.api.suspend(process) };
+      this.showSuspension(owner, done);
+      setTimeout(() => this.suspensions.get(owner) === done && this.dismiss(owner), DONE_SHOWN_MS);
+    } catch (error) {
+      this.showSuspension(owner, { state: 'refused', text: (error as Error).message });
+    }
+    this.monitor.refresh();
+  }
+
+  /** Removes the outcome of a click on Suspend. */
+  dismiss(owner: string): void {
+    this.suspensions.delete(owner);
+    this.monitor.changed.emit();
+  }
+
+  private showSuspension(owner: string, suspension: ISuspension): void {
+    this.suspensions.set(owner, suspension);
+    this.monitor.changed.emit();
   }
 
   /** Shuts a kernel down after a confirmation, through its session so that this closes too. */

@@ -26,10 +26,17 @@ export class Api {
     await this.request(action, { method: 'POST', body: JSON.stringify(process) });
   }
 
+  /** Suspends the process's kernel, and returns the line to show. */
+  async suspend(process: IProcess): Promise<string> {
+    // Moving a large GPU's memory takes a minute or more, so the server decides when to give up.
+    const init = { method: 'POST', body: JSON.stringify(process), signal: null };
+    return (await (await this.request('suspend', init)).json()).message;
+  }
+
   /** Returns a successful response, and turns every failure into an explanation. */
   private async request(route: string, init: RequestInit): Promise<Response> {
     const url = URLExt.join(this.settings.baseUrl, 'tfalloc', route);
-    const options = { ...init, signal: AbortSignal.timeout(TIMEOUT_MS) };
+    const options = { signal: AbortSignal.timeout(TIMEOUT_MS), ...init };
     const response = await ServerConnection.makeRequest(url, options, this.settings).catch(() => {
       throw new Error('The Jupyter server is not answering.');
     });

@@ -19,6 +19,8 @@ export const gpuIcon = icon(
     'M6 9h5v1.8H6zm0 3.2h5V14H6z'
 );
 
+export const pauseIcon = icon('pause', 'M7 5h3.5v14H7zm6.5 0H17v14h-3.5z');
+
 export const powerIcon = icon(
   'power',
   'M11 3h2v10h-2zM7.5 5.9l1.15 1.65a6 6 0 1 0 6.7 0L16.5 5.9a8 8 0 1 1-9 0z'

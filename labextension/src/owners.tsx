@@ -1,19 +1,23 @@
 /** Draws a notebook or another program, with its processes and what can be done about them. */
 
-import { LabIcon, stopIcon } from '@jupyterlab/ui-components';
+import { LabIcon, closeIcon, stopIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import { Actions } from './actions';
-import { powerIcon } from './icons';
+import { Actions, ISuspension } from './actions';
+import { pauseIcon, powerIcon } from './icons';
 import { Text } from './text';
 import { IHolding, IOwner, IPlace } from './view';
 
 /** An owner's line, with its holdings below. `current` marks the notebook in front. */
 export function Owner(props: { owner: IOwner; current: boolean; actions: Actions }): JSX.Element {
   const { owner, current, actions } = props;
-  const { kernel, name } = owner;
+  const { key, kernel, name, suspend } = owner;
+  const suspension = actions.suspensions.get(key);
+  const item = React.useRef<HTMLLIElement>(null);
+  // Suspend and Dismiss vanish when pressed, which would send the keyboard to the top of the page.
+  const keepFocus = () => item.current?.focus();
   return (
-    <li className="tfa-owner" aria-current={current || undefined}>
+    <li className="tfa-owner" aria-current={current || undefined} ref={item} tabIndex={-1}>
       <div className="tfa-line">
         <span className="tfa-dot" style={{ color: owner.colour }} />
         {kernel?.path ? (
@@ -29,6 +33,17 @@ export function Owner(props: { owner: IOwner; current: boolean; actions: Actions
         )}
         <span className="tfa-aside tfa-clip tfa-muted">{owner.aside}</span>
         {owner.total && <Text className="tfa-total" of={owner.total} />}
+        {suspend && suspension?.state !== 'under-way' && (
+          <IconButton
+            icon={pauseIcon}
+            className="tfa-harmless"
+            label={`Suspend ${name.text}: free its GPU memory, and keep its variables`}
+            onClick={() => {
+              keepFocus();
+              void actions.suspend(key, suspend);
+            }}
+          />
+        )}
         {kernel && (
           <IconButton
             icon={powerIcon}
@@ -39,15 +54,39 @@ export function Owner(props: { owner: IOwner; current: boolean; actions: Actions
       </div>
       <ul>
         {owner.holdings.map((holding, index) => (
-          // A key that follows the process keeps the focus on its buttons. The other rows have no
-          // buttons, and one pid may have several of them.
+          // A key that follows the process keeps the focus on its buttons. One pid may have
+          // several of the other rows.
           <Holding
             key={holding.state === 'held' ? `${holding.process.pid} ${holding.place}` : index}
             {...{ holding, owner, actions }}
           />
         ))}
       </ul>
+      {suspension && (
+        <Suspension
+          {...suspension}
+          onDismiss={() => {
+            keepFocus();
+            actions.dismiss(key);
+          }}
+        />
+      )}
     </li>
+  );
+}
+
+/** Says that a click on Suspend is being carried out, or what came of it. */
+function Suspension(props: ISuspension & { onDismiss: () => void }): JSX.Element {
+  const { state, text, onDismiss } = props;
+  return (
+    <div className={`tfa-line tfa-suspension tfa-is-${state}`}>
+      <span className="tfa-grow tfa-breaks" role={state === 'refused' ? 'alert' : 'status'}>
+        {text}
+      </span>
+      {state !== 'under-way' && (
+        <IconButton icon={closeIcon} className="tfa-harmless" label="Dismiss" onClick={onDismiss} />
+      )}
+    </div>
   );
 }
 
@@ -88,14 +127,15 @@ function Holding(props: { holding: IHolding; owner: IOwner; actions: Actions }):
           </span>
         )}
       </div>
-      {holding.countdown && (
+      {holding.note && <div className="tfa-muted tfa-breaks">{holding.note}</div>}
+      {(holding.countdown || holding.releasable) && (
         <div className="tfa-line tfa-wrap tfa-kept">
           <span className="tfa-grow tfa-muted">{holding.countdown}</span>
           {holding.releasable && (
             <button
               className="tfa-release"
               title="Its values go back to the notebook first"
-              onClick={() => void actions.release(process)}
+              onClick={() => void actions.release(process, holding.releaseWarning)}
             >
               Release now
             </button>
@@ -120,10 +160,15 @@ export function Unattributed({ place }: { place: IPlace }): JSX.Element {
   );
 }
 
-function IconButton(props: { icon: LabIcon; label: string; onClick: () => void }): JSX.Element {
-  const { icon, label, onClick } = props;
+function IconButton(props: {
+  icon: LabIcon;
+  label: string;
+  className?: string;
+  onClick: () => void;
+}): JSX.Element {
+  const { icon, label, className = '', onClick } = props;
   return (
-    <button className="tfa-button" title={label} aria-label={label} onClick={onClick}>
+    <button className={`tfa-button ${className}`} title={label} aria-label={label} onClick={onClick}>
       <icon.react tag="span" width="16px" height="16px" />
     </button>
   );

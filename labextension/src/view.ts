@@ -53,20 +53,24 @@ export interface IStop {
   warning: string;
 }
 
-/** What one process holds, has reserved or waits for, in one place. */
+/** What one process holds, has reserved, waits for or will need to resume, in one place. */
 export interface IHolding {
   process: IProcess;
   place: string;
-  state: 'held' | 'reserved' | 'waiting';
+  state: 'held' | 'reserved' | 'waiting' | 'suspended';
   label: IText;
   figure: IText;
   details: string;
   /** The mark of a process that holds GPU memory while its kernel runs nothing. */
   idle: string | null;
+  /** What a kept worker's release waits for, or what a suspended process uses and will need. */
+  note: string | null;
   /** The time until a kept worker is released. */
   countdown: string | null;
-  /** Whether a countdown may be cut short from here. */
+  /** Whether it is a kept worker that may be released from here. */
   releasable: boolean;
+  /** What to confirm first, if a release would end work. */
+  releaseWarning: string | null;
   /** Null if it cannot be stopped from here. */
   stop: IStop | null;
 }
@@ -78,10 +82,12 @@ export interface IOwner {
   /** A notebook's folder, or the user of anything that this server does not run. */
   aside: string | null;
   colour: string;
-  /** Null while it only reserves or waits. */
+  /** Null while it only reserves, waits or is suspended. */
   total: IText | null;
   /** Set only for a kernel of this server: nothing else can be opened or stopped. */
   kernel: IKernel | null;
+  /** The process that a Suspend button names. Null unless an idle kernel of ours holds memory. */
+  suspend: IProcess | null;
   /** Whether it is a lone kernel or program, whose figure would only repeat the total. */
   lone: boolean;
   holdings: IHolding[];

@@ -106,11 +106,13 @@ def test_the_arguments_of_another_user_are_not_shown(machine, probe, tmp_path):
     else:  # Only root can start a process as another user, so the reader plays one.
         then = ""
         probe.run(f"os.getuid = lambda: {os.getuid() + 1}")
-    with holder(machine, 100, then=then, arguments=arguments) as started:
+    label = "posted = Posting(Label(os.getpid(), 'kept', 0, waiting_for='process (x --secret)'))\n"
+    with holder(machine, 100, then=POST + label + then, arguments=arguments) as started:
         process = on_gpu(probe)[started.pid]
     assert process.user
     assert process.command.startswith("python")
     assert " " not in process.command
+    assert process.waiting_for == "unfinished work"
     assert process.notebook != "a file of ours"
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.gpusim.driver import Driver
+from tests.gpusim.driver import CAN_SUSPEND, Driver
 from tests.support.browser import Tab, chromium
 from tests.support.jupyter import BUNDLE, Server
 from tests.support.kernels import ROOT
@@ -20,7 +20,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def machine(new_machine):
-    return new_machine("16384:First,24576:Second")
+    return new_machine("16384:First,24576:Second", **CAN_SUSPEND)
 
 
 @pytest.fixture(scope="module")

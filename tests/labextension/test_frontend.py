@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 from tests.gpusim.driver import hold, holder, uuid
 from tests.support.browser import Tab
 from tests.support.kernels import WITHOUT_TENSORFLOW, isolated, wait_until
+from tests.suspension.notebooks import READ, STATE, taking
 
 LOAD = "%load_ext tfalloc_magic"
 LOAD_WITHOUT_TENSORFLOW = f"%env PYTHONPATH={WITHOUT_TENSORFLOW['PYTHONPATH']}\n{LOAD}"
@@ -79,6 +80,35 @@ def test_an_idle_holder_is_marked_and_a_busy_kernel_is_shut_down_by_keyboard(lab
     lab.dialog.get_by_role("button", name="Shut Down").press("Enter")
     expect(lab.owner("hog.ipynb")).to_have_count(0)
     assert machine.usage(0) == {}
+
+
+def test_a_kernel_without_the_extension_is_suspended_or_told_why_not(lab, machine, server, driver):
+    kernel = server.notebook("away.ipynb")
+    kernel.ok(taking(1548))
+    lab.open("away.ipynb")
+    owner = lab.owner("away.ipynb")
+    button = owner.get_by_role("button", name="Suspend away.ipynb")
+    driver.refuse("Lock")
+    button.click()
+    expect(owner.get_by_role("alert")).to_contain_text("not suspended: the driver's Lock failed")
+    owner.get_by_role("button", name="Dismiss").click()
+    expect(owner.get_by_role("alert")).to_have_count(0)
+    driver.recover()
+
+    with driver.pause("Checkpoint"):
+        button.press("Enter")
+        expect(owner.get_by_role("status")).to_have_text("Suspending…")
+        expect(button).to_have_count(0)
+        expect(owner).to_be_focused()
+    expect(owner.get_by_role("status")).to_contain_text("2 GiB has left the GPU")
+    expect(owner).to_contain_text(re.compile(r"suspended.*iB of host memory, needs 2.1 GiB to res"))
+    expect(lab.status).to_have_text("GPU: suspended")
+    expect(button).to_have_count(0)
+    assert (machine.usage(0), lab.sidebar.evaluate(OVERFLOWING)) == ({}, [])
+
+    assert kernel.eval(READ) == STATE
+    expect(lab.status).to_have_text("GPU: 2 GiB")
+    expect(button).to_be_visible()
 
 
 def test_others_have_no_buttons(lab, machine, driver):
@@ -175,7 +205,7 @@ def test_clearing_the_output_halts_the_widget(lab, server):
     wait_until(lambda: "tfalloc-monitor" not in kernel.eval(threads))
 
 
-def test_a_worker_is_stopped_and_a_kept_one_released(lab, machine, server):
+def test_a_worker_is_stopped_and_a_kept_one_suspended_and_released(lab, machine, server):
     kernel = server.notebook("train.ipynb")
     kernel.ok(LOAD)
     owner = lab.owner("train.ipynb")
@@ -191,6 +221,9 @@ def test_a_worker_is_stopped_and_a_kept_one_released(lab, machine, server):
 
     kernel.isolated(ALLOCATE + "answer = 42", "gpu=1 mem=4GB keep")
     expect(owner).to_contain_text(re.compile(r"Kept worker.*idle.*Release in [45]:\d\d"))
+    owner.get_by_role("button", name="Suspend").click()
+    expect(owner).to_contain_text(re.compile(r"Kept workersuspended.*needs 4 GiB to resume"))
+    assert machine.usage(1) == {}
     owner.get_by_role("button", name="Release now").click()
     expect(owner).to_have_count(0)
     assert machine.usage(1) == {}

@@ -30,13 +30,17 @@ class Process:
     cell: int | None = None
     """The execution count of the cell that a worker runs."""
     share: int | None = None
-    """What it has reserved on this GPU, or waits for."""
+    """What it has reserved on this GPU, waits for, or will need to resume."""
     release_at: float | None = None
     """When an idle kept worker will be released."""
     host_memory: int | None = None
     """Its resident memory on the host."""
     unknown: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Why a field is ``None``, by its name."""
+    waiting_for: str | None = None
+    """The work that keeps an idle kept worker from its release, such as a thread."""
+    suspended: bool = False
+    """Whether its GPU state is in host memory, where it counts in ``host_memory``."""
 
     @property
     def age(self) -> float | None:
@@ -77,6 +81,9 @@ class Card:
     """Processes that queue for a ``share``, in order of arrival."""
     unknown: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Why a field is ``None``, or ``processes`` is empty, by its name."""
+    suspended: tuple[Process, ...] = ()
+    """Suspended processes, which will need their ``share`` to resume. One that has begun to resume
+    is in ``waiting`` or ``reserved`` instead."""
 
     @property
     def unattributed(self) -> int | None:

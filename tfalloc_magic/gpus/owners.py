@@ -22,6 +22,13 @@ def _hidden(process: Process) -> Process:
     return replace(process, unknown={**process.unknown, **_HIDDEN})
 
 
+def _awaited_work(label: registry.Label | None, info: ProcessInfo) -> str | None:
+    """Returns what a release waits for. Another user's is not named: it may quote a command."""
+    if not (label and label.waiting_for):
+        return None
+    return label.waiting_for if info.is_ours else "unfinished work"
+
+
 class Owners:
     """Who owns each process at one moment.
 
@@ -40,11 +47,13 @@ class Owners:
         for entry in sorted(reservations, key=lambda entry: entry.ticket):
             self._reservations.setdefault((entry.uuid, entry.state), []).append(entry)
         self._posted = {entry.pid for entry in reservations} | set(self._labels)
+        self._suspended = {entry.pid for entry in reservations if entry.state == "suspended"}
 
     def name_card(self, card: Card) -> Card:
-        """Returns the GPU with its processes named, and with those that reserve or wait for it."""
+        """Returns the GPU with its processes named, and with those that will come to it."""
         held = self._reservations.get((card.uuid, "held"), [])
         queued = self._reservations.get((card.uuid, "waiting"), [])
+        suspended = self._reservations.get((card.uuid, "suspended"), [])
         # Until its worker has started, a worker's reservation has the kernel's pid.
         starting = [entry for entry in held if entry.pid == entry.owner]
         shares: Counter[int] = Counter()
@@ -62,17 +71,23 @@ class Owners:
         # A kernel that is not on the GPU lends its share to its workers: it is listed only once.
         unused = [(pid, size - lent[pid]) for pid, size in shares.items() if pid not in present]
         unused += [(entry.pid, entry.size) for entry in starting]
+        reserved = [(pid, size) for pid, size in unused if size > 0]
+        waiting = [(entry.pid, entry.size) for entry in queued]
+        # A process on its way out or back has two entries for a moment: it is listed only once.
+        listed = present | {pid for pid, _ in reserved + waiting}
+        resting = {entry.pid: entry.size for entry in suspended if entry.pid not in listed}
         return replace(
             card,
             processes=processes,
-            reserved=tuple(self._name(Process(pid, None), n) for pid, n in unused if n > 0),
-            waiting=tuple(self._name(Process(entry.pid, None), entry.size) for entry in queued),
+            reserved=self._name_absent(reserved),
+            waiting=self._name_absent(waiting),
+            suspended=self._name_absent(resting.items()),
         )
 
     def host(self, other_kernels: Iterable[int]) -> Host:
         """Returns the host's memory, with every known kernel and worker and `other_kernels`."""
-        pids = {*self._labels, *self._kernels, *other_kernels}
-        named = (self._name(Process(pid, None), None) for pid in sorted(pids))
+        pids = {*self._labels, *self._kernels, *self._suspended, *other_kernels}
+        named = self._name_absent((pid, None) for pid in sorted(pids))
         memory = psutil.virtual_memory()
         return Host(
             socket.gethostname(),
@@ -97,9 +112,10 @@ class Owners:
             return label.role == "kernel"
         if info.pid in self._kernels:
             return True
-        # A kernel's fork has the same command line, and so the same connection file.
+        # A kernel's fork has the very same command line. A wrapper, such as `uv run`, has more.
         parent = self._table.get(info.parent)
-        return info.connection_file not in (None, parent and parent.connection_file)
+        is_fork = parent is not None and parent.command_hash == info.command_hash
+        return info.connection_file is not None and not is_fork
 
     def _notebook(self, lineage: list[ProcessInfo], server_kernel: int | None) -> str | None:
         """Returns the notebook's path: from this server, another server, or the environment."""
@@ -108,6 +124,13 @@ class Owners:
         # Another user's command must not choose which of our files is read.
         files = (info.connection_file for info in lineage if info.connection_file and info.is_ours)
         return next(filter(None, map(notebooks.path_of, files)), lineage[0].initial_notebook)
+
+    def _name_absent(self, shares: Iterable[tuple[int, int | None]]) -> tuple[Process, ...]:
+        """Names processes that do not come from the driver's list, given each pid and its share."""
+        return tuple(
+            self._name(Process(pid, None, suspended=pid in self._suspended), share)
+            for pid, share in shares
+        )
 
     def _name(self, process: Process, share: int | None) -> Process:
         """Returns the process with its share, and all that is known about its owner."""
@@ -137,5 +160,6 @@ class Owners:
             cell=(label.cell or None) if label else None,
             share=share,
             release_at=(label.release_at or None) if label else None,
+            waiting_for=_awaited_work(label, info),
             host_memory=info.resident_memory(),
         )

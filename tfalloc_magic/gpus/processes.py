@@ -34,6 +34,8 @@ class ProcessInfo:
     """Whether it runs as this user."""
     user: str | None
     command: str | None
+    command_hash: int
+    """The hash of its whole command line, of which `command` may be only a part."""
     connection_file: str | None
     """Set if its command starts a Jupyter kernel, as the command of a kernel's fork also does."""
     initial_notebook: str | None
@@ -92,6 +94,7 @@ def _inspect(process: psutil.Process) -> ProcessInfo:
             is_ours=is_ours,
             user=_ask(process.username),
             command=command and _encodable(command[:_MAX_COMMAND_LENGTH]),
+            command_hash=hash(tuple(words)),
             connection_file=_connection_file(words),
             initial_notebook=_encodable(session) if session else None,
             expires=time.monotonic() + _CACHE_SECONDS,

@@ -12,6 +12,8 @@ Users of different releases share a machine, so these names must never change:
     tfalloc1/RX/PID/SIZE/OWNER/TICKET/MARK/UUID          a `Reservation`; numbers are in base 36
                                                          and X is the initial of its state
     tfalloc1/turn                                        the lock that `turn` takes
+
+A reader skips a role or a state that it does not know, and whatever follows a label's ticket.
 """
 
 import errno
@@ -25,7 +27,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, cast, get_args
-from urllib.parse import quote, unquote
+from urllib.parse import quote_plus, unquote_plus
 
 Role = Literal["kernel", "worker", "kept", "task", "template", "spare"]
 
@@ -79,6 +81,7 @@ class Reservation:
     processes outside this container held when the share was granted."""
 
 
+_MAX_NAME_BYTES = 107
 _STATES = {"h": "held", "w": "waiting", "c": "chosen", "s": "suspended", "y": "yielding"}
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -103,13 +106,24 @@ def _base36(number: int) -> str:
     return (_base36(rest) if rest else "") + "0123456789abcdefghijklmnopqrstuvwxyz"[digit]
 
 
+def _quoted(text: str, room: int) -> str:
+    """Returns a text URL-quoted, so that it cannot pass for a name, and cut to `room` bytes."""
+    # One character at a time, so that no cut falls within one.
+    pieces = [quote_plus(character, "()'\",:", errors="replace") for character in text[: room + 1]]
+    if sum(map(len, pieces)) <= room:
+        return "".join(pieces)
+    starts = itertools.accumulate(pieces, initial="")
+    return max((start for start in starts if len(start) <= room - 3), key=len, default="") + "..."
+
+
 def _name(entry: Label | Reservation) -> str:
     """Returns an entry as the name of a socket, without the prefix."""
     if isinstance(entry, Label):
         fields = f"{entry.pid}/{entry.role}/{entry.owner}/{entry.cell}/{entry.release_at}"
-        text = entry.waiting_for and "/" + quote(entry.waiting_for, "()", errors="replace")[:45]
         # The ticket lets two equal labels be up at once.
-        return f"L/{fields}/{_base36(new_ticket())}{text}"
+        name = f"L/{fields}/{_base36(new_ticket())}"
+        room = _MAX_NAME_BYTES - len(f"{_prefix()}{name}/")
+        return f"{name}/{_quoted(entry.waiting_for, room)}" if entry.waiting_for else name
     numbers = (entry.pid, entry.size, entry.owner, entry.ticket, entry.mark)
     return f"R{entry.state[0]}/{'/'.join(map(_base36, numbers))}/{entry.uuid}"
 
@@ -187,8 +201,8 @@ def read() -> tuple[list[Label], list[Reservation]]:
     start, number = f" @{re.escape(_prefix())}", r"(\d{1,18})"
     roles = "|".join(get_args(Role))
     labels = [
-        Label(int(pid), cast(Role, role), int(owner), int(cell), int(release_at), unquote(about))
-        for pid, role, owner, cell, release_at, about in re.findall(
+        Label(int(pid), cast(Role, role), int(owner), int(cell), int(release), unquote_plus(work))
+        for pid, role, owner, cell, release, work in re.findall(
             rf"{start}L/{number}/({roles})/{number}/{number}/{number}/\w*/?(\S*)", text
         )
     ]

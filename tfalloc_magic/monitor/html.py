@@ -110,7 +110,12 @@ def _row(row: Row, columns: list[str]) -> str:
     details = (row.process.notebook, row.process.command) if row.process else ()
     title = "\n".join(wording.printable(text) for text in details if text)
     body = "".join(f'<td class="tfm-{name.lower()}">{cell}</td>' for name, cell in cells.items())
-    return f'<tr class="{"tfm-mine" * mine}" title="{escape(title)}">{body}</tr>'
+    lines = [body]
+    if row.note:
+        lines.append(f'<td class="tfm-note" colspan="{len(columns)}">{escape(row.note)}</td>')
+    return "".join(
+        f'<tr class="{"tfm-mine" * mine}" title="{escape(title)}">{line}</tr>' for line in lines
+    )
 
 
 def notices(view: View) -> str:

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tfalloc_magic.monitor import wording
-from tfalloc_magic.monitor.view_model import Place, View
+from tfalloc_magic.monitor.view_model import Place, Row, View
 
 _BAR_WIDTH = 20
 _COLUMNS = ("On", "Owner", "Role", "Memory", "Share", "User", "PID", "Age", "Command")
@@ -19,7 +19,7 @@ _MIN_COMMAND_WIDTH = 20
 
 
 def render(view: View, console: Console) -> Group:
-    """Returns the bars, the table and the notices, fitted to the console's width and encoding."""
+    """Returns the bars, the table, its notes and the notices, fitted to the console."""
     blocks: list[Text | Table] = []
     label_width = max((len(place.label) for place in view.places), default=0)
     for place in view.places:
@@ -32,6 +32,8 @@ def render(view: View, console: Console) -> Group:
         bar, usage = _bar(place, console), wording.usage(place.used, place.total)
         blocks.append(Text.assemble(" " * label_width, "  ", bar, "  ", usage))
     blocks += [Text(), _table(view, console.width)]
+    if notes := [_note(row) for row in view.rows() if row.note]:
+        blocks += [Text(), *notes]
     if view.notices:
         blocks += [Text(), *(Text(notice, "yellow") for notice in view.notices)]
     return Group(*blocks)
@@ -54,6 +56,13 @@ def _bar(place: Place, console: Console) -> Text:
         width = min(_BAR_WIDTH, round(_BAR_WIDTH * end / (place.total or 1))) - len(bar)
         bar.append((reserved if segment.kind == "reserved" else used) * width, segment.colour)
     return bar.append(free * (_BAR_WIDTH - len(bar)), "dim")
+
+
+def _note(row: Row) -> Text:
+    """Returns a row's note as a line apart, since a row of the table cannot span its columns."""
+    name = Text(row.cells["Owner"], row.colour)
+    name.truncate(_MAX_OWNER_WIDTH, overflow="ellipsis")
+    return Text.assemble(name, f" (pid {row.cells['PID']}, {row.cells['On']}): {row.note}")
 
 
 def _table(view: View, width: int) -> Table | Text:

@@ -17,12 +17,12 @@ NOTEWORTHY = 32 * MIB
 _PALETTE = ("#2f80ed", "#f2994a", "#1fa97a", "#9b6be0", "#e5608f", "#22b3cf", "#e3b51e", "#b5835a")
 _GREY = "#8a929e"
 
-State = Literal["held", "reserved", "waiting"]
+State = Literal["held", "reserved", "waiting", "suspended"]
 
 
 @dataclass(frozen=True)
 class Holding:
-    """What one process holds, has reserved or waits for, in one place."""
+    """What one process holds, has reserved, waits for or will need to resume, in one place."""
 
     process: Process
     place: str
@@ -31,6 +31,18 @@ class Holding:
     memory: int | None
     """The bytes that it holds there: 0 unless its state is "held", and `None` if unknown."""
     colour: str
+
+    @property
+    def note(self) -> str | None:
+        """What its suspension costs and what its release waits for, as a phrase in lower case."""
+        process = self.process
+        suspended = process.suspended and self.state != "held"
+        parts = (
+            suspended and self.state != "suspended" and "still suspended",
+            suspended and wording.suspension(process),
+            wording.awaited_work(process),
+        )
+        return "; ".join(part for part in parts if part) or None
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,7 @@ class Place:
         segments.append(Segment("unattributed", self.unattributed))
         room = self.free or 0  # A program that ignores shares may have taken reserved memory.
         for holding in self.holdings:
-            if holding.state != "waiting":
+            if holding.state in ("held", "reserved"):
                 unused = min(room, max(0, (holding.process.share or 0) - (holding.memory or 0)))
                 segments.append(Segment("reserved", unused, holding.colour, holding.process))
                 room -= unused
@@ -105,6 +117,8 @@ class Row:
     """The text of each cell, by the name of its column."""
     colour: str = _GREY
     process: Process | None = None
+    note: str | None = None
+    """What is too long for a cell: see `Holding.note`."""
 
 
 class View:
@@ -127,7 +141,7 @@ class View:
         return owners
 
     def rows(self) -> Iterator[Row]:
-        """Yields the table. For each place: who holds it, the rest, then who reserves or waits."""
+        """Yields the table. For each place: who holds it, the rest, then who is not on it."""
         for place in self.places:
             on = place.label if place.card else "host"
             yield from (_row(h, on) for h in place.holdings if h.state == "held")
@@ -140,7 +154,7 @@ class View:
 def _places(snapshot: Snapshot) -> list[Place]:
     """Returns the GPUs with their holdings, or the host if there is no GPU."""
     cards, host = snapshot.cards, None if snapshot.cards else snapshot.host
-    on_gpus = (p for card in cards for p in (*card.processes, *card.reserved, *card.waiting))
+    on_gpus = (p for c in cards for p in (*c.processes, *c.reserved, *c.waiting, *c.suspended))
     colours = _colours(host.processes if host else on_gpus)
 
     def holding(process: Process, place: str, state: State, memory: int | None) -> Holding:
@@ -155,6 +169,7 @@ def _places(snapshot: Snapshot) -> list[Place]:
         holdings = [holding(p, label, "held", p.memory) for p in card.processes]
         holdings += [holding(p, label, "reserved", 0) for p in card.reserved]
         holdings += [holding(p, label, "waiting", 0) for p in card.waiting]
+        holdings += [holding(p, label, "suspended", 0) for p in card.suspended]
         places.append(Place(label, card.name, card.used, card.total, card.free, holdings, card))
     return places
 
@@ -186,4 +201,4 @@ def _row(holding: Holding, on: str) -> Row:
         "Age": wording.age(process),
         "Command": wording.printable(wording.command(process)),
     }
-    return Row(cells, holding.colour, process)
+    return Row(cells, holding.colour, process, holding.note)

@@ -113,14 +113,38 @@ def command(process: Process) -> str:
 def role(process: Process) -> str:
     """Returns what a process does for its notebook, as in ``worker, cell 3``; empty if nothing."""
     name = _ROLES.get(process.role or "", process.role or "")
-    return f"{name}, cell {process.cell}" if process.cell and not process.release_at else name
+    return f"{name}, cell {process.cell}" if process.cell and not is_resting(process) else name
+
+
+def is_resting(process: Process) -> bool:
+    """Returns whether the process is a kept worker that runs no cell."""
+    return process.role == "kept" and bool(process.release_at or process.waiting_for)
+
+
+def suspension(process: Process) -> str:
+    """Returns what a suspended process uses now, and what it will need."""
+    return f"uses {size(process.host_memory)} of host memory, needs {size(process.share)} to resume"
+
+
+def awaited_work(process: Process) -> str | None:
+    """Returns what keeps a kept worker from its release, as in ``release waits for thread fit``."""
+    return process.waiting_for and f"release waits for {printable(process.waiting_for)}"
+
+
+def seconds_to_release(process: Process, now: float) -> float | None:
+    """Returns the time until a kept worker's release, if that is due within a day.
+
+    A worker that is never to be released, as under `suspend`, has a timer of a year.
+    """
+    due = process.release_at
+    return due - now if due and due - now < _DAY else None
 
 
 def release_time(process: Process) -> str | None:
     """Returns ``kept until 14:05:10`` for a kept worker that will be released within a day."""
-    if process.release_at and process.release_at - time.time() < _DAY:
-        return time.strftime("kept until %H:%M:%S", time.localtime(process.release_at))
-    return None
+    if seconds_to_release(process, time.time()) is None:
+        return None
+    return time.strftime("kept until %H:%M:%S", time.localtime(process.release_at))
 
 
 def age(process: Process) -> str:

@@ -23,6 +23,9 @@ class GuardianLink:
     `handle` gets None when the guardian and its script have both ended.
     """
 
+    python = sys.executable
+    """The guardian's interpreter. A server lends its own to a kernel that lacks this package."""
+
     def __init__(self, lock: threading.Condition, handle: Callable[[object], None]) -> None:
         self._lock, self._handle = lock, handle
         self._file = -1
@@ -42,7 +45,7 @@ class GuardianLink:
             try:
                 with near, far:
                     script = subprocess.Popen(
-                        boot_command(sys.executable, "suspension.guardian", options),
+                        boot_command(self.python, "suspension.guardian", options),
                         stdin=subprocess.DEVNULL,
                         pass_fds=[far.fileno(), self._file],
                         start_new_session=True,  # Jupyter interrupts the kernel's process group.

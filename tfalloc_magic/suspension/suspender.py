@@ -72,7 +72,8 @@ class Suspender:
 
     def why_not(self) -> str | None:
         """Returns why this process can never be suspended, as far as it can tell by itself."""
-        if missing := [name for module, name in _GUARDIAN_NEEDS.items() if not find_spec(module)]:
+        missing = [name for module, name in _GUARDIAN_NEEDS.items() if not find_spec(module)]
+        if missing and self._link.python == sys.executable:
             return f"{sys.executable} lacks {' and '.join(missing)}, which pip can install."
         if self._refusal and self._refusal.lasting:
             return self._refusal.reason

@@ -23,6 +23,7 @@ class Refuser(Authorizer):
 
 c.ServerApp.authorizer_class = Refuser
 """
+ROUTES = [("GET", "snapshot"), ("POST", "stop"), ("POST", "release"), ("POST", "suspend")]
 
 
 @pytest.fixture(scope="module")
@@ -103,9 +104,7 @@ def test_a_rename_reaches_every_view_and_a_restart_is_followed(machine, server):
     wait_until(lambda: listed(server, pid)["notebook"] == "named.ipynb")
 
 
-@pytest.mark.parametrize(
-    ("method", "route"), [("GET", "snapshot"), ("POST", "stop"), ("POST", "release")]
-)
+@pytest.mark.parametrize(("method", "route"), ROUTES)
 def test_every_route_needs_authentication(server, method, route):
     # The XSRF check comes first, so it is satisfied here to reach the one under test.
     headers = {"Cookie": "_xsrf=abcd", "X-XSRFToken": "abcd"}
@@ -116,16 +115,16 @@ def test_every_route_needs_authentication(server, method, route):
 @pytest.mark.parametrize(
     ("refused", "statuses"),
     [
-        ("read tfalloc", [403, 400, 400]),
-        ("write tfalloc", [200, 403, 403]),
-        ("write kernels", [200, 403, 403]),
+        ("read tfalloc", [403, 400, 400, 400]),
+        ("write tfalloc", [200, 403, 403, 403]),
+        ("write kernels", [200, 403, 403, 403]),
+        ("execute kernels", [200, 400, 400, 403]),
     ],
 )
 def test_every_route_asks_the_authorizer(server, refused, statuses):
-    routes = [("GET", "snapshot"), ("POST", "stop"), ("POST", "release")]
     (server.root / "refused").write_text(refused)
     try:
-        assert [server.request(m, f"tfalloc/{route}")[0] for m, route in routes] == statuses
+        assert [server.request(m, f"tfalloc/{route}")[0] for m, route in ROUTES] == statuses
     finally:
         (server.root / "refused").unlink()
 
@@ -167,6 +166,7 @@ def test_only_the_very_process_of_our_own_kernel_is_acted_on(machine, server, ke
     with holder(machine, 100) as stranger:
         assert act(server, "stop", listed(server, stranger.pid)) == 403
         assert act(server, "release", listed(server, stranger.pid)) == 403
+        assert act(server, "suspend", listed(server, stranger.pid)) == 403
         assert stranger.poll() is None
     started = psutil.Process(server.process.pid).create_time()
     assert act(server, "stop", {"pid": server.process.pid, "started": started}) == 403
@@ -175,7 +175,7 @@ def test_only_the_very_process_of_our_own_kernel_is_acted_on(machine, server, ke
     assert act(server, "release", child) == 409
     assert kernel.eval("child.poll()") is None
     kernel.ok("child.kill(); child.wait()")
-    assert act(server, "stop", child) == 410
+    assert act(server, "stop", child) == act(server, "suspend", child) == 410
 
 
 def test_a_slow_driver_holds_up_no_other_route_and_is_asked_once(server, driver):

@@ -41,6 +41,17 @@ class _Target:
             return True
 
 
+def find(pid: int, started: float, kernels: Collection[int]) -> tuple[psutil.Process, int]:
+    """Returns the process that the client saw, and which of `kernels` it is or descends from."""
+    lineage = ProcessTable().lineage(pid)
+    if not lineage or lineage[0].started != started:
+        raise HTTPError(410, "That process has already ended.")
+    for ancestor in lineage:
+        if ancestor.pid in kernels:
+            return lineage[0].process, ancestor.pid
+    raise HTTPError(403, "That process does not belong to a kernel of this server.")
+
+
 @contextlib.contextmanager
 def _target(pid: int, started: float, kernels: Collection[int]) -> Iterator[_Target]:
     """Yields the process, if it is the one that the client saw and one of `kernels` started it.
@@ -53,14 +64,10 @@ def _target(pid: int, started: float, kernels: Collection[int]) -> Iterator[_Tar
             stack.callback(os.close, pidfd)
         except (OSError, AttributeError):  # The process has ended, or this system has no pidfds.
             pidfd = None
-        lineage = ProcessTable().lineage(pid)
-        if not lineage or lineage[0].started != started:
-            raise HTTPError(410, "That process has already ended.")
-        if pid in kernels:
+        process, kernel = find(pid, started, kernels)
+        if pid == kernel:
             raise HTTPError(403, "That process is a kernel. Shut it down instead.")
-        if not any(ancestor.pid in kernels for ancestor in lineage):
-            raise HTTPError(403, "That process does not belong to a kernel of this server.")
-        yield _Target(lineage[0].process, pidfd)
+        yield _Target(process, pidfd)
 
 
 def stop(pid: int, started: float, kernels: Collection[int]) -> None:

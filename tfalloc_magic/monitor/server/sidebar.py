@@ -17,6 +17,7 @@ from tfalloc_magic.units import format_duration
 _Json = dict[str, Any]
 
 _STOPPABLE_ROLES = ("worker", "kept", "task", "child")
+_SUSPENDABLE_ROLES = ("kernel", "kept")
 
 
 def render(view: View, kernels: list[Kernel]) -> _Json:
@@ -104,34 +105,52 @@ def _owner(key: str, holdings: list[Holding], kernel: Kernel | None, view: View)
         "colour": holdings[0].colour,
         "total": _text(_total(holdings), first.unknown.get("memory")) if holds else None,
         "kernel": kernel and kernel.as_json(),
+        "suspend": _suspend(holdings, kernel) if kernel and view.snapshot.cards else None,
         "lone": len(holdings) == 1 and first.share is None and first.role in (None, "kernel"),
         "holdings": [_holding(holding, name, kernel, view) for holding in holdings],
     }
+
+
+def _identity(process: Process) -> _Json:
+    """Returns what names a process in a request to act on it."""
+    return {"pid": process.pid, "started": process.started}
+
+
+def _suspend(holdings: list[Holding], kernel: Kernel) -> _Json | None:
+    """Returns the process for a Suspend button to name, if the kernel is to have one."""
+    holders = (h.process for h in holdings if h.state == "held")
+    process = next((each for each in holders if each.role in _SUSPENDABLE_ROLES), None)
+    return _identity(process) if process and kernel.state != "busy" else None
 
 
 def _holding(holding: Holding, owner: str, kernel: Kernel | None, view: View) -> _Json:
     process, now = holding.process, view.snapshot.time
     label = wording.command(process) if process.role == "child" else _role(process)
     age = "" if process.started is None else f" · {wording.rough_duration(now - process.started)}"
-    ours = kernel is not None and holding.state == "held"
-    release_at = process.release_at if process.role == "kept" else None
+    held = holding.state == "held"
+    # Any other reservation or place in the queue may be for a worker that does not exist yet.
+    ours = kernel is not None and (held or process.suspended)
     return {
-        "process": {"pid": process.pid, "started": process.started},
+        "process": _identity(process),
         "place": holding.place,
         "state": holding.state,
         "label": _text(label, process.command or process.unknown.get("command")),
         "figure": _text(_figure(holding), process.unknown.get("memory")),
         "details": f"{holding.place} · pid {process.pid}{age}",
-        "idle": _idle(process, kernel, now) if kernel and ours and view.snapshot.cards else None,
-        "countdown": _countdown(release_at - now) if release_at else None,
-        "releasable": ours,
+        "idle": _idle(process, kernel, now) if kernel and held and view.snapshot.cards else None,
+        "note": (note := holding.note) and note[0].upper() + note[1:],
+        "countdown": _countdown(process, now),
+        "releasable": ours and wording.is_resting(process),
+        "releaseWarning": _release_warning(process, owner),
         "stop": _stop(process, owner) if ours and process.role in _STOPPABLE_ROLES else None,
     }
 
 
 def _figure(holding: Holding) -> str:
-    """Returns ``1.5 GiB``, ``1.5 / 4 GiB``, ``4 GiB reserved`` or ``waiting for 4 GiB``."""
+    """Returns ``1.5 GiB``, ``1.5 / 4 GiB``, ``4 GiB reserved``, ``waiting for 4 GiB`` or so."""
     held, share = size(holding.memory), size(holding.process.share)
+    if holding.state == "suspended":
+        return "suspended"
     if holding.state != "held":
         return f"{share} reserved" if holding.state == "reserved" else f"waiting for {share}"
     if holding.process.share is None:
@@ -143,18 +162,31 @@ def _figure(holding: Holding) -> str:
 def _idle(process: Process, kernel: Kernel, now: float) -> str | None:
     """Returns the mark for a process that holds GPU memory while its kernel runs nothing."""
     # A worker or a task is at work by definition, even while its kernel is not.
-    if kernel.state != "idle" or process.role in ("worker", "task"):
+    if kernel.state != "idle" or process.role in ("worker", "task") or process.waiting_for:
         return None
     seconds = now - (kernel.last_activity or now)
     return f"idle {wording.rough_duration(seconds)}" if seconds >= 60 else "idle"
 
 
-def _countdown(seconds: float) -> str:
+def _countdown(process: Process, now: float) -> str | None:
+    """Returns the time until a kept worker's release, unless no timer runs for it."""
+    if process.role != "kept" or (seconds := wording.seconds_to_release(process, now)) is None:
+        return None
     whole = int(seconds)
     if whole < 1:
         return "Releasing…"
     clock = f"{whole // 60}:{whole % 60:02}"
     return f"Release in {clock if whole < 3600 else format_duration(whole)}"
+
+
+def _release_warning(process: Process, owner: str) -> str | None:
+    """Returns what to confirm before a release, if that would end work."""
+    if not process.waiting_for:
+        return None
+    return (
+        f"The kept worker of {owner} is waiting for {wording.printable(process.waiting_for)}. "
+        "A release ends that work, and brings the values back as they are now."
+    )
 
 
 def _stop(process: Process, owner: str) -> _Json:
@@ -179,6 +211,11 @@ def _status(holdings: list[Holding], view: View) -> _Json:
         return _text(f"Host: {_total(holdings)}", "\n".join(lines + view.notices))
     if not lines and any(holding.state == "waiting" for holding in holdings):
         return _text("GPU: waiting", "This notebook is waiting for its share to become free.")
+    if not lines and (suspended := [h for h in holdings if h.process.suspended]):
+        costs = (
+            f"{_role(h.process)}, {h.place}: {wording.suspension(h.process)}" for h in suspended
+        )
+        return _text("GPU: suspended", "\n".join(costs))
     # In a container the driver may give the host's pids, or none. Then absence proves nothing.
     named = any(process.started for card in cards for process in card.processes)
     if not named and any((card.used or 0) >= NOTEWORTHY for card in cards):

@@ -1,0 +1,120 @@
+"""What every view says of suspended processes, and of kept workers that wait for their work."""
+
+import html
+import json
+import re
+import time
+
+import pytest
+
+from tfalloc_magic.gpus.model import Card, Host, Process, Snapshot
+from tfalloc_magic.monitor.document import document
+from tfalloc_magic.monitor.server import sidebar
+from tfalloc_magic.monitor.server.kernels import Kernel
+from tfalloc_magic.monitor.static_view import bundle
+from tfalloc_magic.monitor.view_model import View
+from tfalloc_magic.settings.readers import YEAR
+from tfalloc_magic.units import GIB
+
+pytestmark = pytest.mark.core
+
+COSTS = "9 GiB of host memory, needs 8 GiB to resume"
+
+
+def process(role, **fields):
+    return Process(51, GIB, notebook="a.ipynb", kernel=50, started=1.0, role=role, **fields)
+
+
+def suspended(role, **fields):
+    return process(role, share=8 * GIB, host_memory=9 * GIB, suspended=True, **fields)
+
+
+def machine(**lists):
+    return Snapshot((Card(0, "GPU-0", "Big", 16 * GIB, 0, 16 * GIB, **lists),))
+
+
+def drawn(snapshot, state="idle"):
+    kernel = Kernel("k", 50, state, None, "a.ipynb", "notebook", None, "kernel.json")
+    return sidebar.render(View(snapshot), [kernel])
+
+
+def holding(snapshot):
+    (only,) = drawn(snapshot)["owners"][0]["holdings"]
+    return only
+
+
+@pytest.fixture(params=["text/plain", "text/html", "sidebar"])
+def read(request):
+    """Returns a function that gives a view's words in lower case, with single spaces."""
+
+    def read(snapshot):
+        if request.param == "sidebar":
+            shown = holding(snapshot)
+            return f"{shown['figure']['text']} {shown['note']}".lower()
+        text = bundle(snapshot)[request.param]
+        if request.param == "text/html":
+            text = html.unescape(re.sub("<style>.*?</style>|<.*?>", " ", text, flags=re.DOTALL))
+        return " ".join(text.lower().split())
+
+    return read
+
+
+@pytest.mark.parametrize("where", ["suspended", "waiting", "reserved"])
+def test_a_suspended_process_shows_what_it_uses_and_needs(read, where):
+    shown = read(machine(**{where: (suspended("kernel"),)}))
+    assert (shown.count(COSTS.lower()), "suspended" in shown, where in shown) == (1, True, True)
+
+
+def test_what_a_worker_waits_for_is_shown_as_text(read):
+    worker = process("kept", waiting_for="thread <b>[red]x\x1b\n")
+    assert "release waits for thread <b>[red]x?" in read(machine(processes=(worker,)))
+
+
+def test_a_suspended_process_takes_no_part_of_the_bar_and_is_in_the_json():
+    snapshot = machine(suspended=(suspended("kernel"),))
+    assert View(snapshot).places[0].segments() == []
+    (listed,) = json.loads(json.dumps(document(snapshot)))["cards"][0]["suspended"]
+    assert (listed["share"], listed["host_memory"], listed["suspended"]) == (8 * GIB, 9 * GIB, True)
+    status = drawn(snapshot)["statuses"]["k"]
+    assert (status["text"], COSTS in status["tooltip"]) == ("GPU: suspended", True)
+
+
+@pytest.mark.parametrize("where", ["suspended", "waiting"])
+def test_a_suspended_worker_can_be_released_and_stopped(where):
+    shown = holding(machine(**{where: (suspended("kept", release_at=time.time() + YEAR),)}))
+    assert shown["countdown"] is None
+    assert (shown["releasable"], shown["releaseWarning"], shown["idle"]) == (True, None, None)
+    assert shown["stop"]["label"] == "Stop kept worker of a.ipynb"
+
+
+def test_a_worker_that_waits_for_work_is_not_idle_and_its_release_is_confirmed():
+    shown = holding(machine(processes=(process("kept", waiting_for="thread fit"),)))
+    assert (shown["idle"], shown["countdown"], shown["releasable"]) == (None, None, True)
+    assert "waiting for thread fit. A release ends that work" in shown["releaseWarning"]
+
+
+def test_a_kept_worker_that_runs_a_cell_has_no_release_even_if_it_is_suspended():
+    for snapshot in (
+        machine(processes=(process("kept", cell=3),)),
+        machine(suspended=(suspended("kept", cell=3),)),
+    ):
+        shown = holding(snapshot)
+        assert (shown["label"]["text"], shown["releasable"]) == ("Kept worker, cell 3", False)
+
+
+@pytest.mark.parametrize(
+    ("snapshot", "state", "offered"),
+    [
+        (machine(processes=(process("kernel"),)), "idle", True),
+        (machine(processes=(process("child"), process("kept"))), "idle", True),
+        (machine(processes=(process("kernel"),)), "busy", False),
+        (machine(processes=(process("child"), process("task"))), "idle", False),
+        (machine(reserved=(process("kernel", share=GIB),)), "idle", False),
+        (machine(suspended=(suspended("kernel"),)), "idle", False),
+        (Snapshot(host=Host("n", GIB, 0, (process("kernel", host_memory=GIB),))), "idle", False),
+    ],
+    ids=["kernel", "kept", "busy", "others", "reserved", "suspended", "no GPU"],
+)
+def test_suspend_is_offered_for_an_idle_kernel_that_holds_memory(snapshot, state, offered):
+    assert bool(drawn(snapshot, state)["owners"][0]["suspend"]) == offered
+    assert sidebar.render(View(snapshot), [])["owners"][0]["suspend"] is None
