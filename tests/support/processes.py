@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
+from tfalloc_magic.gpus import registry
+
 PID = "__import__('os').getpid()"
 """An expression for the id of whichever process runs a cell."""
 
@@ -15,6 +17,11 @@ def alive(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def waiting_for(pid):
+    """Returns the work that keeps this idle worker from its release, as the monitor is told it."""
+    return max((label.waiting_for for label in registry.read()[0] if label.pid == pid), default="")
 
 
 class Helpers(NamedTuple):

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
+from tfalloc_magic import activity
 from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.frameworks import lifecycle, patches
 from tfalloc_magic.gpus.registry import Label, Posting
@@ -196,6 +197,7 @@ def _warm(settings: Settings) -> None:
 
 def load(shell: Any) -> None:
     """Adds the magics, and applies an administrator's defaults."""
+    activity.watch()
     magics = TfallocMagics(shell)
     shell.register_magics(magics)
     shell.Completer.custom_matchers.append(help.complete)

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from tfalloc_magic.activity import TASK_THREAD
 from tfalloc_magic.frontend import running_shell
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.transfer.wire.buffers import SharedBuffers
@@ -23,7 +24,6 @@ from tfalloc_magic.workers.handle import IMPORTING, Handle, Listener
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.launchers.slurm.folder import SharedFiles
 from tfalloc_magic.workers.output import Output
-from tfalloc_magic.workers.process.running import TASK_THREAD
 from tfalloc_magic.workers.progress import Progress
 
 _KEPT_LINES = 1000

@@ -9,7 +9,8 @@ import os
 import signal
 from collections.abc import Container
 from contextlib import suppress
-from pathlib import Path
+
+from tfalloc_magic.activity.procfs import child_finder
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -35,27 +36,9 @@ def signal_on_parent_death(parent: int, number: int) -> None:
         os.kill(os.getpid(), number)
 
 
-def children(pid: int) -> list[int]:
-    """Returns the children of all of a process's threads."""
-    tasks = Path(f"/proc/{pid}/task")
-    found: list[int] = []
-    if (tasks / str(pid) / "children").exists():
-        with suppress(OSError):
-            for task in tasks.iterdir():
-                with suppress(OSError):
-                    found += map(int, (task / "children").read_text().split())
-        return found
-    # Linux may be built without that file.
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == pid:
-                found.append(int(stat.parent.name))
-    return found
-
-
 def family(pid: int) -> list[int]:
     """Returns the process and its descendants."""
-    members = [pid]
+    members, children = [pid], child_finder()
     for member in members:
         members += children(member)
     return members
@@ -64,7 +47,7 @@ def family(pid: int) -> list[int]:
 def end_children(keep: Container[int] = ()) -> None:
     """Kills and reaps each child but those to `keep`, and then the orphans that this leaves."""
     untouchable: set[int] = set()
-    while doomed := {pid for pid in children(os.getpid()) if pid not in keep} - untouchable:
+    while doomed := {pid for pid in child_finder()(os.getpid()) if pid not in keep} - untouchable:
         for pid in doomed:
             try:
                 os.kill(pid, signal.SIGKILL)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
+from tfalloc_magic import activity
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.transfer.wire.payload import new_fd
 from tfalloc_magic.workers import protocol
@@ -45,6 +46,7 @@ class ForkServer:
         self._idle_limit = options.idle_limit
         gc.disable()  # Collections would take a quarter of the import's time, and free little.
         self._worker = preload(options)
+        activity.watch()
         self._children: dict[int, _Child] = {}
         self._alarm = descendants.ChildAlarm()
         gc.freeze()  # A collection in a worker would otherwise copy every page of the template.

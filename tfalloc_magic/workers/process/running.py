@@ -2,9 +2,6 @@
 
 from tfalloc_magic.workers.protocol import ErrorReport, as_plain_data
 
-TASK_THREAD = "tfalloc-task"
-"""The name of an Executor's threads."""
-
 function: object = None
 """The function that this worker was started to call."""
 

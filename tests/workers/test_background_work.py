@@ -1,0 +1,71 @@
+"""No timer releases a worker under running work, and housekeeping holds no worker."""
+
+import pytest
+
+from tests.support.background import HOUSEKEEPING, PRELUDE, WORK, open_gate, prepare
+from tests.support.kernels import wait_until
+from tests.support.processes import PID, alive, waiting_for
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return prepare(tmp_path)
+
+
+def start(kernel, folder, cell):
+    """Runs the cell in a worker whose idle time then ends at once. Returns the worker's pid."""
+    kernel.ok("%tfalloc isolate=all idle=1h")
+    pid = int(kernel.ok(f"__import__('os').chdir({str(folder)!r})\n{PRELUDE}\n{PID}").value)
+    kernel.ok(cell)
+    kernel.ok("%tfalloc idle=0.1s")
+    return pid
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "name", ["thread on I/O", "process pool", "task", "Popen", "nohup", "%%bash --bg"]
+)
+def test_work_finishes_and_then_the_worker_is_released(bare_kernel, folder, name):
+    cell, phrase = WORK[name]
+    pid = start(bare_kernel, folder, cell)
+    wait_until(lambda: waiting_for(pid) or not alive(pid))
+    assert alive(pid) and wait_until(lambda: waiting_for(pid)).startswith(phrase)
+    open_gate(folder)
+    wait_until(lambda: not alive(pid))
+    assert "still running" not in bare_kernel.ok("pass").text
+
+
+@pytest.mark.core
+def test_housekeeping_holds_no_worker(bare_kernel, folder):
+    pid = start(bare_kernel, folder, HOUSEKEEPING)
+    wait_until(lambda: not alive(pid))
+    text = bare_kernel.ok("pass").text
+    assert "still running" not in text and "killed" not in text
+
+
+def test_tensorflows_and_tensorboards_threads_hold_no_worker(kernel, folder):
+    cell = """
+        import tensorflow as tf
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        writers = tf.summary.create_file_writer("logs"), EventFileWriter("logs")
+        numbers = tf.data.Dataset.from_generator(lambda: iter(range(99)), tf.int32)
+        batches = iter(numbers.map(lambda n: n + 1, num_parallel_calls=2).prefetch(2))
+        next(batches)
+    """
+    pid = start(kernel, folder, cell)
+    wait_until(lambda: not alive(pid))
+    assert "still running" not in kernel.ok("%tfalloc").text
+
+
+def test_an_explicit_release_goes_ahead_and_says_what_it_ended(bare_kernel, folder):
+    cell = """
+        threading.Thread(target=job, name="train\\x1b[2J", daemon=True).start()
+        asyncio.create_task(download())
+        subprocess.Popen(["/bin/sleep", "300"])
+    """
+    pid = start(bare_kernel, folder, cell)
+    for line in ("%tfalloc release --dry-run", "%tfalloc release"):
+        assert alive(pid)
+        text = bare_kernel.ok(line).text
+        assert all(part in text for part in ("thread train[2J", "task download", "(sleep 300)"))
+    assert not alive(pid)
