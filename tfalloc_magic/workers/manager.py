@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from tfalloc_magic.workers.handle import Listener
 from tfalloc_magic.workers.interrupts import Interrupts, uninterrupted
 from tfalloc_magic.workers.launchers.launch import launch
 from tfalloc_magic.workers.request import PendingRequest, Stopped
-from tfalloc_magic.workers.session import DEFAULT_IDLE, WorkerSession
+from tfalloc_magic.workers.session import DEFAULT_IDLE, State, WorkerSession
 
 
 class WorkerManager:
@@ -112,11 +113,18 @@ class WorkerManager:
 
     def shut_down(self) -> None:
         """Lets the kept worker flush its files and run its exit handlers, as the kernel ends."""
-        if os.getpid() == self._pid and self.session:
-            with self.using() as interrupts:
-                if session := self.session:
-                    session.handle.post(protocol.Exit())
-                    PendingRequest(session.handle, Listener(), interrupts).await_exit()
+        if os.getpid() != self._pid or not self._latest:
+            return
+        if self._latest.state in (State.BUSY, State.RELEASING):
+            # A subshell's cell or an idle release has it, and nobody is left to want the values.
+            self._latest.handle.signal(signal.SIGHUP)
+        with self.using() as interrupts:
+            if session := self.session:
+                session.handle.post(protocol.Exit())
+                listener = self._new_listener(interrupts)
+                try:
+                    PendingRequest(session.handle, listener, interrupts).await_exit()
+                finally:
                     session.close()
 
     def set_idle_limit(self, seconds: float | None) -> None:

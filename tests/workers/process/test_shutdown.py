@@ -1,5 +1,10 @@
 """A worker that ends loses nothing that an ordinary exit would have saved."""
 
+import bz2
+import gzip
+import shelve
+import zipfile
+
 import pytest
 
 
@@ -33,3 +38,20 @@ def test_tensorboard_events_reach_the_disk(kernel, tmp_path):
     """)
     counts = [path.read_bytes().count(b"loss") for path in sorted(tmp_path.glob("*/events*"))]
     assert counts == [5, 5]
+
+
+def test_open_archives_are_complete(kernel, tmp_path):
+    kernel.isolated(f"""
+        import bz2, shelve, zipfile, tensorflow as tf
+        folder = {str(tmp_path)!r}
+        packed = bz2.open(open(f"{{folder}}/bz2", "wb"), "wt"); packed.write("text")
+        archive = zipfile.ZipFile(f"{{folder}}/zip", "w")
+        member = archive.open("member", "w"); member.write(b"bytes")
+        shelf = shelve.open(f"{{folder}}/shelf", writeback=True)
+        shelf["losses"] = []; shelf["losses"].append(1)
+        records = tf.io.TFRecordWriter(f"{{folder}}/records", "GZIP"); records.write(b"record")
+    """)
+    assert bz2.decompress((tmp_path / "bz2").read_bytes()) == b"text"
+    assert b"record" in gzip.decompress((tmp_path / "records").read_bytes())
+    with zipfile.ZipFile(tmp_path / "zip") as archive, shelve.open(f"{tmp_path}/shelf") as shelf:
+        assert (archive.read("member"), shelf["losses"]) == (b"bytes", [1])

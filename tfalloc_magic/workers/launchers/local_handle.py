@@ -111,7 +111,7 @@ class LocalHandle(Handle):
         return protocol.Memory(gpu, host)
 
     def abandon(self) -> None:
-        """Closes without waiting. The template kills a worker whose lifeline has closed."""
+        """Closes without waiting. The template ends a worker whose lifeline has closed."""
         if not self._closed:
             self._closed = True
             self._channel.close()

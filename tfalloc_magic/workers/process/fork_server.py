@@ -1,7 +1,7 @@
 """Runs in a template: forks workers, signals them, and reports when they are gone.
 
 The template imports TensorFlow once and never starts CUDA, which would not survive a fork. Each
-worker has a lifeline to its owner, and is killed if that closes.
+worker has a lifeline to its owner, and is hung up on if that closes.
 """
 
 import gc
@@ -19,7 +19,7 @@ from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.transfer.wire.payload import new_fd
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import Channel, close_all, wait_for
-from tfalloc_magic.workers.process import descendants
+from tfalloc_magic.workers.process import descendants, hangup, supervisor
 from tfalloc_magic.workers.process.preload import preload
 
 _MAX_CRASH_LOG = 1 << 14
@@ -75,6 +75,16 @@ class ForkServer:
                 self._fork(request.fds)
                 last_used = time.monotonic()
 
+    def hang_up(self) -> None:
+        """Gives the busy workers a moment to save their files. The caller then kills them."""
+        busy = [pid for pid, child in self._children.items() if child.busy]
+        for pid in busy:
+            _signal(pid, signal.SIGHUP)
+        deadline = time.monotonic() + supervisor.HANGUP_GRACE
+        for pid in busy:
+            while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
+                time.sleep(0.01)
+
     def _reap(self) -> None:
         """Reports each worker that has ended, once its descendants are gone too."""
         for pid in list(self._children):
@@ -111,6 +121,7 @@ class ForkServer:
             descendants.signal_on_parent_death(template_pid, signal.SIGKILL)
             descendants.become_subreaper()
             self._alarm.close()
+            hangup.exit_on_hangup()
             self._control.close()
             own.lifeline.close()
             for sibling in self._children.values():
@@ -129,8 +140,8 @@ def _read_lifeline(pid: int, child: _Child) -> None:
             _signal(pid, message.number)
         else:
             child.busy = True
-    if child.lifeline.ended:
-        _signal(pid, signal.SIGKILL)
+    if child.lifeline.ended:  # If the owner has died, the supervisor sets the deadline.
+        _signal(pid, signal.SIGHUP if child.busy else signal.SIGKILL)
 
 
 def _signal(pid: int, number: int) -> None:

@@ -8,19 +8,31 @@ import atexit
 import gc
 import io
 import logging
+import sys
 import weakref
 from contextlib import suppress
 
 from tfalloc_magic.frameworks.tensorflow.lazy import real_class
 
-# Writers with buffers of their own, by the name of a class that they inherit from.
+# Writers are known by the name of a class that they inherit from. These write their last block or
+# their index only when closed, which Python's exit does as it frees them. The inner come first.
+_COMPLETED_BY_CLOSE = (
+    "BaseStream",  # gzip, bz2 and lzma
+    "_ZipWriteFile",
+    "ZipFile",
+    "Shelf",
+    "TFRecordWriter",
+)
 _WRITERS = {
+    *_COMPLETED_BY_CLOSE,
+    "_BufferedIOBase",
     "SummaryWriter",  # tf.summary and PyTorch. tf.summary.flush() covers only the default one.
     "EventFileWriter",
     "EventFileWriterV2",
-    "TFRecordWriter",
     "FileIO",  # tf.io.gfile.GFile
 }
+
+_begun = False
 
 
 def forget_inherited_handlers() -> None:
@@ -31,30 +43,64 @@ def forget_inherited_handlers() -> None:
     weakref.finalize._registered_with_atexit = True  # type: ignore[attr-defined]
 
 
+def has_begun() -> bool:
+    """Returns whether the exit handlers have been started."""
+    return _begun
+
+
+def run_exit_handlers() -> None:
+    """Does what Python does at exit for files, logs and `atexit`."""
+    global _begun
+    _begun = True
+    # This one would wait for the processes of an idle pool, which end with the worker anyway.
+    if multiprocessing := sys.modules.get("multiprocessing.util"):
+        atexit.unregister(multiprocessing._exit_function)
+    if atexit._ncallbacks():
+        flush_writers()  # A handler may never return, as when it waits for a lock.
+        atexit._run_exitfuncs()
+    writers = _find_writers()
+    _call("flush", writers)
+    logging.shutdown()
+    for name in _COMPLETED_BY_CLOSE:
+        if archives := [writer for writer in writers if name in _class_names(type(writer))]:
+            _call("flush", writers)  # What wraps them, and then what they wrap.
+            _call("close", archives)
+            _call("flush", writers)
+
+
 def flush_writers() -> None:
-    """Flushes every open writer. The template's objects are frozen, so it sees only our own."""
+    """Flushes every open writer."""
+    _call("flush", _find_writers())
+
+
+def _call(method: str, writers: list[object]) -> None:
+    for writer in writers:
+        with suppress(Exception):  # Closed, or read-only.
+            getattr(writer, method)()
+
+
+def _find_writers() -> list[object]:
+    """Returns the writers. The template's objects are frozen, so it sees only our own."""
     kinds: dict[type, bool] = {}
+    writers = []
     for candidate in gc.get_objects():
         kind = type(candidate)
         if kind not in kinds:
             # One that was transferred and was not used here would open a file for nothing.
             kinds[kind] = _is_writer(kind) and real_class(candidate) is kind
         if kinds[kind]:
-            with suppress(Exception):  # Closed, or read-only.
-                candidate.flush()
+            writers.append(candidate)
+    return writers
 
 
 def _is_writer(kind: type) -> bool:
     return any(
         base is io.TextIOWrapper
-        or base.__name__ in {"_BufferedIOBase", *_WRITERS}
+        or base.__name__ in _WRITERS
         or (base.__name__ == "File" and str(base.__module__).startswith("h5py"))
         for base in type.mro(kind)
     )
 
 
-def run_exit_handlers() -> None:
-    """Does what Python does at exit for files, logs and `atexit`."""
-    atexit._run_exitfuncs()
-    flush_writers()
-    logging.shutdown()
+def _class_names(kind: type) -> set[str]:
+    return {base.__name__ for base in type.mro(kind)}

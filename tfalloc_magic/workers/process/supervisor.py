@@ -12,6 +12,9 @@ from contextlib import suppress
 
 from tfalloc_magic.workers.process import descendants
 
+HANGUP_GRACE = 2.0
+"""Seconds that a worker outlives its owner at most. With Jupyter's 2.5, that is within its 5."""
+
 
 def supervise(owner: int, child: int, grace: float = 0) -> int:
     """Ends every descendant once `owner` or `child` has ended, or on SIGTERM.

@@ -13,7 +13,7 @@ def main(**options: Any) -> NoReturn:
     supervisor_pid = os.getpid()
     if child := os.fork():
         os.close(options["control"])
-        os._exit(supervisor.supervise(options["owner"], child))
+        os._exit(supervisor.supervise(options["owner"], child, supervisor.HANGUP_GRACE))
     descendants.signal_on_parent_death(supervisor_pid, signal.SIGTERM)
     descendants.become_subreaper()
 
@@ -21,6 +21,8 @@ def main(**options: Any) -> NoReturn:
     from tfalloc_magic.workers.process.fork_server import ForkServer
     from tfalloc_magic.workers.protocol import TemplateOptions
 
-    ForkServer(TemplateOptions(**options)).serve()
+    server = ForkServer(TemplateOptions(**options))
+    server.serve()
+    server.hang_up()
     descendants.end_children()
     os._exit(0)

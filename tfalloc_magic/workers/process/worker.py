@@ -30,7 +30,7 @@ from tfalloc_magic.transfer.sync.link import WorkerLink
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import Channel, wait_for
 from tfalloc_magic.workers.interrupts import Interrupts, uninterrupted
-from tfalloc_magic.workers.process import running, shutdown, suspending
+from tfalloc_magic.workers.process import hangup, running, shutdown, suspending
 from tfalloc_magic.workers.process.streams import Streams
 
 if TYPE_CHECKING:  # A script's worker needs no IPython.
@@ -79,7 +79,7 @@ class Worker:
                     )
                 assert isinstance(error, errors.TfallocError)
                 self.send(protocol.Failed(error))
-        os._exit(0)
+        hangup.hang_up()
 
     def _dispatch(self, request: protocol.Message) -> None:
         """Carries out one request. A `Reply` to a question that was interrupted is dropped."""
