@@ -120,7 +120,7 @@ class WorkerManager:
             self._latest.handle.signal(signal.SIGHUP)
         with self.using() as interrupts:
             if session := self.session:
-                session.handle.post(protocol.Exit())
+                session.handle.post(protocol.Exit(owner_ends=True))
                 listener = self._new_listener(interrupts)
                 try:
                     PendingRequest(session.handle, listener, interrupts).await_exit()

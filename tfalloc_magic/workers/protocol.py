@@ -262,8 +262,12 @@ class Reply(Message):
     value: str | None = None
 
 
+@dataclass
 class Exit(Message):
     """Has the worker flush its files, run its exit handlers and end."""
+
+    owner_ends: bool = False
+    """Whether the owner is ending too, so that no later cell can need a temporary folder."""
 
 
 # From a worker to its owner

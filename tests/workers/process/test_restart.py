@@ -12,7 +12,8 @@ from tests.support.kernels import CPU_ONLY, WITHOUT_TENSORFLOW, environment, iso
 from tests.support.processes import PID, alive
 
 WRITE = f"""
-import atexit, gzip, pathlib, signal, time
+import atexit, gzip, pathlib, signal, tempfile, time
+scratch = tempfile.TemporaryDirectory(prefix="scratch", dir=".")
 rows, packed = open("rows", "w"), gzip.open("rows.gz", "wt")
 for file in rows, packed: file.write("row\\n" * 100)
 
@@ -66,8 +67,10 @@ def test_a_shutdown(new_kernel, tmp_path, mode, running):
     notebook = Notebook(new_kernel, mode)
     if running:
         notebook.begin("print('training'); time.sleep(300)")
+    assert list(tmp_path.glob("scratch*"))
     notebook.shut_down()
     assert_saved(tmp_path)
+    assert not list(tmp_path.glob("scratch*"))
 
 
 def test_a_shutdown_does_not_wait_for_an_idle_release(new_kernel, tmp_path):

@@ -6,7 +6,10 @@ still has, so its object is the last to go.
 """
 
 import copy
+import gc
+import tempfile
 import weakref
+from contextlib import suppress
 from typing import Any
 
 from tfalloc_magic.private_names import Attribute
@@ -50,3 +53,11 @@ def take_over(folder: Any) -> None:
     if folder._delete and not _FINALIZER(folder).alive:
         # A finalizer must not refer to its own object.
         _FINALIZER.set(folder, weakref.finalize(folder, copy.copy(folder).cleanup))
+
+
+def delete_own() -> None:
+    """Deletes the folders that a worker still owns. The template's are frozen, and so not seen."""
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), tempfile.TemporaryDirectory):
+            with suppress(Exception):  # Nothing may keep the worker from ending.
+                _FINALIZER(candidate)()  # One that has been handed over does nothing.

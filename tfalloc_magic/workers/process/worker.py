@@ -24,6 +24,7 @@ from tfalloc_magic.frameworks.tensorflow import cap, xla_cache
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.shares.environment import MASK
 from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.transfer.reducers import temporary_folders
 from tfalloc_magic.transfer.state import process_state
 from tfalloc_magic.transfer.sync import calls
 from tfalloc_magic.transfer.sync.link import WorkerLink
@@ -109,8 +110,10 @@ class Worker:
                 with self._interrupts.raising():
                     value = suspending.answer(request, self.send)
                 self.send(protocol.Answer(value))
-            case protocol.Exit():
+            case protocol.Exit(owner_ends):
                 shutdown.run_exit_handlers()
+                if owner_ends:
+                    temporary_folders.delete_own()
                 self._streams.flush()
                 os._exit(0)
 
