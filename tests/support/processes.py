@@ -1,7 +1,7 @@
 """Looking at the processes that a test's kernel has started."""
 
 import os
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,3 +58,21 @@ def descriptors_like_ours(pid):
     """
     links = [os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir()]
     return sum(any(kind in link for kind in ("socket:", "pipe:", "memfd:")) for link in links)
+
+
+@contextmanager
+def limited(pid, resource, value):
+    """Lowers a process's soft limit for the block, as `ulimit` would have."""
+    process = psutil.Process(pid)
+    before = process.rlimit(resource)
+    process.rlimit(resource, (value, before[1]))
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.rlimit(resource, before)
+
+
+def short_of_memory(pid, room):
+    """Leaves a process this many bytes under its `ulimit -v`, for the block."""
+    return limited(pid, psutil.RLIMIT_AS, psutil.Process(pid).memory_info().vms + room)

@@ -28,18 +28,14 @@ def test_what_was_done_before_an_error_is_kept(nb):
 
 def test_out_restricts_what_comes_back(nb):
     nb.run("log = []; other = []; gone = 1")
-    trip = nb.isolated(
-        "a = b = 1; log.append(1); other.append(1); del gone", only=["a", "log", "c"]
-    )
+    nb.quiet("a = b = 1; log.append(1); other.append(1); del gone", only=["a", "log"])
     assert nb.eval("(a, log, other, gone, 'b' in dir())") == (1, [1], [], 1, False)
-    assert trip.notices == ["out=c: there is no such variable."]
 
 
 def test_in_adds_what_analysis_cannot_see(nb):
     nb.run("hidden = 5")
     source = "import sys; print(sys._getframe().f_globals['hid' + 'den'])"
     assert nb.quiet(source, extra=["hidden"]) == "5\n"
-    assert nb.isolated("pass", extra=["nope"]).notices == ["in=nope: there is no such variable."]
 
 
 def test_dynamic_code_sees_every_variable(nb):

@@ -15,11 +15,12 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from tfalloc_magic.ipython import cell_checks
 from tfalloc_magic.ipython.relay import GaugeRelay, Relay
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.environment import LOG_LEVEL, MASK
 from tfalloc_magic.transfer.wire.payload import Payload
-from tfalloc_magic.workers import exit_reasons, protocol, suspending
+from tfalloc_magic.workers import exit_reasons, protocol, release_notices, suspending
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.manager import WorkerManager
 from tfalloc_magic.workers.request import PendingRequest, Stopped
@@ -74,17 +75,44 @@ class CellRunner:
     def close(self) -> None:
         """Releases the kept worker, and leaves the shell as it was."""
         self.manager.release()
+        self.manager.refuse_if_held("The extension stays loaded")
+        self.manager.close()
         for event, hook in self._hooks.items():
             self._shell.events.unregister(event, hook)
 
-    def run_isolated(self, code: str, settings: Settings, heading: str) -> None:
-        """Runs a `%%tf_isolated` cell, and brings its values back."""
-        with self._running(settings, GaugeRelay) as run:
+    def run_isolated(self, code: str, settings: Settings, heading: str, is_plain: bool) -> None:
+        """Runs a `%%tf_isolated` cell, and brings its values back.
+
+        A cell that `is_plain` asks nothing of its worker, so a held one will do.
+        """
+        source = self._as_python(code)
+        self._refuse_misspellings(source, settings)
+        with self._running(settings, GaugeRelay, any_held=is_plain) as run:
             session, self._requests_since_routed = run.session, None
             outcome = self._execute(run, code, heading, session.link.send_inputs)
-            stays = settings.keep and not run.request.release_wanted
-            notices = (session.fetch if stays else session.release)(run.request, settings.outputs)
+            # A cell that a typo kept from running must not end what earlier cells have kept.
+            is_typo = session.was_kept and outcome.error and not cell_checks.parses(source)
+            if (settings.keep or is_typo) and not run.request.release_wanted:
+                notices = session.fetch(run.request, settings.outputs)
+            else:
+                asked = settings.keep and run.request.release_wanted
+                occasion = release_notices.REQUESTED if asked else release_notices.END_OF_CELL
+                notices = session.release(run.request, occasion, settings.outputs)
             self._finish(run, outcome, notices)
+
+    def _refuse_misspellings(self, source: str, settings: Settings) -> None:
+        shell = self._shell
+        cell = settings, source, shell.user_ns, shell.history_manager.input_hist_raw
+        if cell_checks.misspelling(*cell):
+            self.manager.refresh()  # The variable may be only in a kept worker.
+            if error := cell_checks.misspelling(*cell):
+                raise error
+
+    def _as_python(self, code: str) -> str:
+        try:
+            return str(self._shell.transform_cell(code))
+        except Exception:  # The worker will report it, as IPython does.
+            return ""
 
     def run_routed(self, code: str, settings: Settings) -> None:
         """Runs an ordinary cell in the kept worker. `settings.keep` must be on."""
@@ -96,25 +124,30 @@ class CellRunner:
                 send = link.send_unchanged
             else:
                 send = link.send_inputs
-            session.has_namespace, self._requests_since_routed = True, 0
+            self._requests_since_routed = None  # If the inputs do not arrive, they are sent again.
             outcome = self._execute(run, code, "", send)
+            session.has_namespace, self._requests_since_routed = True, 0
             notices = []
             # The next cell gets a worker that has read such a variable. These two need none.
-            if run.request.release_wanted or {*outcome.late_variables} - {MASK, LOG_LEVEL}:
-                notices = session.release(run.request, settings.outputs)
+            if {*outcome.late_variables} - {MASK, LOG_LEVEL}:
+                notices = session.release(run.request, release_notices.OTHER_SETTINGS)
+            elif run.request.release_wanted:
+                notices = session.release(run.request, release_notices.REQUESTED)
             else:
                 link.last_value = link.result_placeholder() if run.relay.showed_result else None
             self._finish(run, outcome, notices)
 
     @contextmanager
-    def _running(self, settings: Settings, kind: type[Relay]) -> Iterator[_Run]:
+    def _running(
+        self, settings: Settings, kind: type[Relay], any_held: bool = False
+    ) -> Iterator[_Run]:
         """Finds a worker for the block, and afterwards ends the cell's output."""
         with self.manager.using() as interrupts:
-            self.manager.report()
+            self.manager.report(interrupts)
             relay, session = kind(settings, interrupts, self.manager.forward), None
             try:
                 with exit_reasons.explaining_os_errors():
-                    session = self.manager.session_for(settings, relay, interrupts)
+                    session = self.manager.session_for(settings, relay, interrupts, any_held)
                     request = PendingRequest(session.handle, relay, interrupts, settings.timeout)
                     yield _Run(settings, session, request, relay)
             except KeyboardInterrupt as interrupt:
@@ -122,7 +155,8 @@ class CellRunner:
             finally:
                 relay.close()
                 if session and isinstance(relay, GaugeRelay):
-                    relay.show_summary("kept" if session.alive else "released")
+                    stays = "held" if session.held else "kept"
+                    relay.show_summary(stays if session.alive else "released")
 
     def _execute(
         self,
@@ -132,11 +166,7 @@ class CellRunner:
         send: Callable[[str, list[str]], tuple[Payload, list[str]]],
     ) -> protocol.CellFinished:
         """Sends the inputs with `send`, one of the link's methods, and waits for the cell's end."""
-        try:
-            source = self._shell.transform_cell(code)
-        except Exception:  # The worker will report it, as IPython does.
-            source = ""
-        keep = bool(run.settings.keep)
+        source, keep = self._as_python(code), bool(run.settings.keep)
         context = self._shell_state.context(source, autoreload=keep)
         assert context.shell is not None
         extra = [*(run.settings.inputs or ()), *(name for *_, name in context.shell.own_magics)]

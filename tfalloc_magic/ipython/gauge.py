@@ -36,7 +36,7 @@ class Gauge:
         return status_line([self._where(), elapsed, self._amount(used)], filled)
 
     def summary(self, outcome: str) -> dict[str, str]:
-        """Returns the line for a cell that has ended. `outcome` is "kept" or "released"."""
+        """Returns the line for an ended cell. `outcome` is "kept", "held" or "released"."""
         elapsed = format_duration(time.monotonic() - self._began)
         peak = "" if self._peak is None else f"peak {self._amount(self._peak)}"
         return status_line([self._where(), elapsed, peak, outcome])

@@ -89,8 +89,9 @@ class TfallocMagics(Magics):
         settings = self._parse(line)
         settings.only(Scope.CELL.keys, "%%tf_isolated")
         heading = f"# %%tf_isolated {' '.join(line.split())}".rstrip() + "\n"
+        is_plain = not settings.pick(Scope.WORKER.keys).given()
         settings = settings.over(this_process.in_force())
-        self._need_router().runner.run_isolated(cell, settings, heading)
+        self._need_router().runner.run_isolated(cell, settings, heading, is_plain)
 
     def _parse(self, line: str) -> Settings:
         if self._router and ("{" in line or "$" in line):
@@ -131,7 +132,9 @@ class TfallocMagics(Magics):
             self._router.runner.manager.set_idle_limit(settings.idle)
         if settings.suspend is not None or self._suspends:
             self._follow_suspend(replace(settings, suspend=settings.suspend or "off"))
-        threading.Thread(target=_warm, args=(settings,), name="tfalloc-warm", daemon=True).start()
+        warming = threading.Thread(target=_warm, args=(settings,), name="tfalloc-warm", daemon=True)
+        with suppress(RuntimeError):  # No thread is left. The first cell then starts the template.
+            warming.start()
 
     def _follow_suspend(self, settings: Settings) -> None:
         from tfalloc_magic.ipython import suspending
@@ -161,14 +164,16 @@ class TfallocMagics(Magics):
         show_monitor()
 
     def _release(self) -> None:
-        released = self._router and self._router.runner.manager.release()
-        print(
-            "Released the kept worker; its values are parked." if released else "No worker is kept."
-        )
+        manager = self._router and self._router.runner.manager
+        if not (manager and manager.release(give_up=True)):
+            print("No worker is kept.")
+        elif not manager.session:
+            print("Released the kept worker; its values are parked.")
 
     def _reset(self) -> None:
         if self._router:
-            self._router.runner.manager.release()
+            self._router.runner.manager.release(give_up=True)
+            self._router.runner.manager.refuse_if_held("Nothing has been reset")
         print(this_process.reset())
         self.follow_settings()
 
@@ -209,7 +214,8 @@ def load(shell: Any) -> None:
 
 def unload(shell: Any) -> None:
     """Removes the magics, and the patches to other libraries that can safely go."""
-    shell.magics_manager.registry.pop("TfallocMagics").close()
+    shell.magics_manager.registry["TfallocMagics"].close()  # A held worker makes this fail.
+    del shell.magics_manager.registry["TfallocMagics"]
     shell.magics_manager.magics["line"].pop("tfalloc")
     shell.magics_manager.magics["cell"].pop("tf_isolated")
     shell.Completer.custom_matchers.remove(help.complete)

@@ -26,6 +26,7 @@ CONTAINER = 1 << 9  # Holds the user's values, and is of use without some of the
 FAILED = 1 << 10  # Stands for an object that could not be encoded.
 CLOSED = 1 << 11  # FAILED, and a file, connection or the like, whose placeholder is a closed one.
 OWNED = 1 << 12  # A temporary folder that the sender is to delete, until it hands that over.
+WITHHELD = 1 << 13  # FAILED only for now: for lack of memory, say, or by an interrupt.
 
 UNSET: Any = object()  # No value, where None is a value.
 T = TypeVar("T")

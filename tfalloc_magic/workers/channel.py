@@ -4,7 +4,6 @@ A frame is a length and a pickled message, whose descriptors are passed beside i
 name, so nobody else can connect.
 """
 
-import errno
 import os
 import pickle
 import select
@@ -43,7 +42,8 @@ class Channel:
         self.fd = fd
         self.ended = False
         self._inbox = bytearray()
-        self._inbox_fds: list[int] = []
+        self._inbox_fds: deque[list[int]] = deque()
+        """The descriptors of each message in the inbox that has any. One read gives one's."""
         self.outbox: deque[tuple[memoryview, list[int]]] = deque()
         """What `push` has yet to send."""
 
@@ -90,15 +90,18 @@ class Channel:
         for fd in fds:
             os.set_inheritable(fd, False)
         self._inbox += data
-        self._inbox_fds += fds
         if flags & socket.MSG_CTRUNC:  # Linux has dropped descriptors that did not fit our limit.
-            self.ended = True
-            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            close_all(fds)
+        if fds or flags & socket.MSG_CTRUNC:
+            self._inbox_fds.append(fds)
         self.ended = not data
         return bool(data)
 
     def take(self) -> Message | None:
-        """Removes the first message from the inbox, if all of it has arrived."""
+        """Removes the first message from the inbox, if all of it has arrived.
+
+        It has no descriptors if this process had no room for all of them.
+        """
         if len(self._inbox) < _LENGTH.size:
             return None
         end = _LENGTH.size + _LENGTH.unpack_from(self._inbox)[0]
@@ -106,15 +109,16 @@ class Channel:
             return None
         message: Message = pickle.loads(self._inbox[_LENGTH.size : end])
         del self._inbox[:end]
-        # The pickle has the sender's numbers for the descriptors.
-        message.fds[:] = [self._inbox_fds.pop(0) for _ in message.fds]
+        if message.fds:  # The pickle has the sender's numbers for them.
+            message.fds[:] = self._inbox_fds.popleft()
         return message
 
     def close(self) -> None:
         """Closes the socket, and the descriptors of the messages that are still on their way."""
         self.ended = True
         self._socket.close()
-        close_all(self._inbox_fds)
+        while self._inbox_fds:
+            close_all(self._inbox_fds.pop())
         while self.outbox:
             close_all(self.outbox.pop()[1])
 

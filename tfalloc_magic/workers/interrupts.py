@@ -2,31 +2,54 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
+
+
+@contextmanager
+def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Takes over a signal. Only the main thread is ever interrupted, so others need nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
 class Interrupts:
     """The user's requests to stop. The first interrupts a worker's code; the second kills it."""
 
     def __init__(self) -> None:
-        self.requested = False
-        self.kill_requested = False
+        self.count = 0
+        self.cancelled = False
+        self.on_request: Callable[[], None] | None = None
+        """Is called by the signal handler, for a wait that has no loop in which to look."""
         self._raising = False
+
+    @property
+    def requested(self) -> bool:
+        """Whether there has been a request."""
+        return self.count > 0 or self.cancelled
 
     def on_signal(self, *_: object) -> None:
         """Handles SIGINT."""
-        self.requested, self.kill_requested = True, self.requested
+        self.count += 1
+        if self.on_request:
+            self.on_request()
         if self._raising:
             raise KeyboardInterrupt
 
     def cancel(self) -> None:
         """Asks for the kill at once. Any thread may call this."""
-        self.requested = self.kill_requested = True
+        self.cancelled = True
 
     def clear(self) -> None:
         """Forgets the requests so far."""
-        self.requested = self.kill_requested = False
+        self.count, self.cancelled = 0, False
 
     def check(self) -> None:
         """Raises KeyboardInterrupt if there has been a request."""
@@ -35,15 +58,9 @@ class Interrupts:
 
     @contextmanager
     def counting(self) -> Iterator["Interrupts"]:
-        """Takes over SIGINT. Only the main thread is ever interrupted, so others need nothing."""
-        if threading.current_thread() is not threading.main_thread():
+        """Takes over SIGINT."""
+        with handling(signal.SIGINT, self.on_signal):
             yield self
-            return
-        previous = signal.signal(signal.SIGINT, self.on_signal)
-        try:
-            yield self
-        finally:
-            signal.signal(signal.SIGINT, signal.SIG_DFL if previous is None else previous)
 
     @contextmanager
     def raising(self) -> Iterator[None]:

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tfalloc_magic.errors import TfallocError
+from tfalloc_magic.errors import TfallocError, TravelError, WorkerError
 from tfalloc_magic.settings import Settings
-from tfalloc_magic.shares.limits import nproc_warning
+from tfalloc_magic.shares.limits import nproc_warning, thread_failure_advice
 from tfalloc_magic.shares.process import this_process
-from tfalloc_magic.workers import protocol
+from tfalloc_magic.workers import protocol, release_notices
 from tfalloc_magic.workers.console import Console
 from tfalloc_magic.workers.handle import Listener
-from tfalloc_magic.workers.interrupts import Interrupts, uninterrupted
+from tfalloc_magic.workers.idle_monitor import IdleMonitor
+from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.launchers.launch import launch
 from tfalloc_magic.workers.request import PendingRequest, Stopped
 from tfalloc_magic.workers.session import DEFAULT_IDLE, State, WorkerSession
@@ -29,6 +30,7 @@ class WorkerManager:
     ) -> None:
         self._namespace, self._new_listener = namespace, new_listener
         self._latest: WorkerSession | None = None
+        self._monitor = IdleMonitor()
         self._lock = threading.RLock()
         self._in_use = False
         self._warned_of_nproc = False
@@ -50,28 +52,62 @@ class WorkerManager:
             nested, self._in_use = self._in_use, True
             try:
                 if self._latest:
-                    self._latest.wake()
+                    self._latest.wake(self._monitor, interrupts, self._show_news)
                 yield interrupts
             finally:
                 self._in_use = nested
                 if self.session and not nested:
-                    self.session.watch(self._new_listener(Interrupts()))
+                    self._watch(self.session)
+
+    def _watch(self, session: WorkerSession) -> None:
+        try:
+            session.watch(self._monitor, self._new_listener(Interrupts()))
+        except (OSError, RuntimeError) as error:
+            # Only a held worker is idle without `keep`, and no timer releases that one anyway.
+            if not session.held:
+                self._say(f"No timer will release the worker ({error}). `%tfalloc release` does.")
+
+    def _say(self, text: str) -> None:
+        self._new_listener(Interrupts()).notice(text)
 
     def session_for(
-        self, settings: Settings, listener: Listener, interrupts: Interrupts
+        self, settings: Settings, listener: Listener, interrupts: Interrupts, any_held: bool = False
     ) -> WorkerSession:
-        """Returns the kept session if it suits a cell with these settings, or else a new one."""
+        """Returns the kept session if it suits a cell with these settings, or else a new one.
+
+        With `any_held`, a held worker serves whatever its settings are.
+        """
         if kept := self.session:
             request, notices = PendingRequest(kept.handle, listener, interrupts), []
-            if not kept.suits(settings):
-                notices = kept.release(request)
+            suits = kept.suits(settings) or (any_held and bool(kept.held))
+            if not suits:
+                notices = kept.release(request, release_notices.OTHER_SETTINGS)
             elif kept.unreturned and settings.outputs is not None:
                 notices = kept.fetch(request)  # Or `out=` would hold back earlier cells' values.
             for text in notices:
                 listener.notice(text)
+            if not suits:
+                self.refuse_if_held("This cell has not run: it asks for other settings")
+        if settings.keep and not self.session:
+            self._start_monitor()
         session = self.session or self._start(settings, listener, interrupts)
         session.idle_limit = DEFAULT_IDLE if settings.idle is None else settings.idle
         return session
+
+    def refuse_if_held(self, consequence: str) -> None:
+        """Raises an error if a release has left the worker alive."""
+        if session := self.session:
+            names = release_notices.listed(session.held)
+            raise TravelError(f"{consequence}, and the worker is still held for {names}.")
+
+    def _start_monitor(self) -> None:
+        try:
+            self._monitor.start()
+        except RuntimeError as error:
+            advice = thread_failure_advice(str(error)) or error
+            raise WorkerError(
+                f"The cell has not run: a kept worker needs a timer. {advice}"
+            ) from None
 
     def _start(
         self, settings: Settings, listener: Listener, interrupts: Interrupts
@@ -85,9 +121,18 @@ class WorkerManager:
             listener.notice(warning)
         return self._latest
 
-    def release(self) -> bool:
-        """Brings the kept worker's values back and ends it. Returns whether there was one."""
-        return self.between_cells(WorkerSession.release)
+    def release(self, give_up: bool = False) -> bool:
+        """Brings the kept worker's values back and ends it. Returns whether there was one.
+
+        It stays if it is held, except, with `give_up`, for values that the user was warned of.
+        """
+        occasion = release_notices.REQUESTED
+        return self.between_cells(lambda s, request: s.release(request, occasion, give_up=give_up))
+
+    def close(self) -> None:
+        """Ends the idle monitor. There must be no worker."""
+        with self.using():
+            self._monitor.close()
 
     def refresh(self) -> None:
         """Brings the notebook's variables up to date, and leaves the worker running."""
@@ -97,9 +142,11 @@ class WorkerManager:
     def between_cells(self, action: Callable[[WorkerSession, PendingRequest], list[str]]) -> bool:
         """Does `action` with the kept worker, and shows its notices. Returns if there was one."""
         with self.using() as interrupts:
-            self.report()
+            self.report(interrupts)
             if not (session := self.session):
                 return False
+            if interrupts.requested:  # While it waited for an idle release.
+                raise Stopped("The worker is as it was.")
             listener = self._new_listener(interrupts)
             for text in action(session, PendingRequest(session.handle, listener, interrupts)):
                 listener.notice(text)
@@ -107,9 +154,15 @@ class WorkerManager:
 
     def preview_release(self) -> str:
         """Returns what a release would end or lose, and changes nothing."""
-        if (work := self.ask(protocol.AskBusy())) is None:
-            return "No worker is kept."
-        return f"A release would end {', '.join(work) or 'nothing that is running'}."
+        answer = "No worker is kept."
+
+        def preview(session: WorkerSession, request: PendingRequest) -> list[str]:
+            nonlocal answer
+            answer = session.preview_release(request)
+            return []
+
+        self.between_cells(preview)
+        return answer
 
     def shut_down(self) -> None:
         """Lets the kept worker flush its files and run its exit handlers, as the kernel ends."""
@@ -133,17 +186,19 @@ class WorkerManager:
             if self.session and seconds is not None:
                 self.session.idle_limit = seconds
 
-    def commit_released(self) -> None:
+    def commit_released(self, interrupts: Interrupts | None = None) -> None:
         """Puts the values of an idle release in the notebook."""
         if self._latest:
-            with uninterrupted():
-                self._latest.commit_released()
+            self._latest.commit_released(interrupts or Interrupts(), self._say)
 
-    def report(self) -> None:
+    def report(self, interrupts: Interrupts | None = None) -> None:
         """Does `commit_released`, and shows what has happened since the last cell."""
-        self.commit_released()
+        self.commit_released(interrupts)
+        self._show_news()
+
+    def _show_news(self) -> None:
         while self._latest and self._latest.news:
-            self._new_listener(Interrupts()).notice(self._latest.news.pop(0))
+            self._say(self._latest.news.pop(0))
 
     def ask(self, question: protocol.Message) -> Any:
         """Returns the kept worker's answer, or None if there is no worker or it is at work."""

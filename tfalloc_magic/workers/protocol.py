@@ -9,7 +9,8 @@
     Start                 Ready
     RunCell               Started, then CellFinished
     RunCall               Started, Finished, then Values
-    Collect               Values
+    Collect               Values, to which the owner says Committed, Declined or Exit
+    Preview               Forecast
     Inspect, CommEvent    Started, then Answer
     AskBusy, SetSuspend   Answer
     Prepare, SetLabel     none
@@ -23,6 +24,7 @@ holds only built-in types and this package's own: see `as_plain_data`.
 """
 
 import json
+import signal
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from uuid import uuid4
@@ -33,6 +35,9 @@ from tfalloc_magic.gpus.registry import Role
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.transfer.wire.payload import Payload
+
+NUDGE = signal.SIGWINCH
+"""Has a worker's `Watchdog` look at its transfer. Any other process in its group ignores this."""
 
 
 def as_plain_data(value: Any) -> Any:
@@ -208,10 +213,27 @@ class Collect(Message):
     """Asks for what the cells have changed, in all variables or `only` in these."""
 
     only: tuple[str, ...] | None
+    refusal: str = ""
+    """Why the owner could not take the last `Values`, if it could not. The next must be smaller."""
 
 
 class CollectFinal(Collect):
     """Asks for that for the last time, so that what cannot be transferred is named."""
+
+
+class Preview(Collect):
+    """Asks what `CollectFinal` would name, and for no values."""
+
+
+@dataclass
+class Committed(Message):
+    """Says that the last `Values` are in the notebook, but for the objects with these keys."""
+
+    missed: list[int]
+
+
+class Declined(Message):
+    """Says that the last `Values` have been dropped, so that the next must repeat them."""
 
 
 @dataclass
@@ -318,6 +340,16 @@ class Values(_Carrier):
 
     unfinished: list[str] = field(default_factory=list)
     """After `CollectFinal`, the work that will end with the worker."""
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Forecast(Message):
+    """Says what a release would end, the notices that it would give, and what it would withhold."""
+
+    unfinished: list[str]
+    losses: list[str]
+    withheld: dict[str, str]
 
 
 @dataclass

@@ -3,9 +3,11 @@
 import signal
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TypeVar
 
 from tfalloc_magic.errors import WorkerError, WorkerTimeoutError
+from tfalloc_magic.transfer.codec.watchdog import PATIENCE
 from tfalloc_magic.units import format_duration
 from tfalloc_magic.workers import exit_reasons, protocol
 from tfalloc_magic.workers.channel import close_all
@@ -15,7 +17,7 @@ from tfalloc_magic.workers.interrupts import Interrupts
 M = TypeVar("M", bound=protocol.Message)
 
 _INTERRUPT_GRACE = 3.0
-"""Seconds after an interrupt until a timeout kills, or until the user is told how to."""
+"""Seconds after an interrupt until a timeout kills."""
 _EXIT_GRACE = 30.0
 """Seconds that exit handlers may take."""
 _TICK = 0.05
@@ -44,13 +46,23 @@ class PendingRequest:
         self.handle, self.listener, self.interrupts = handle, listener, interrupts
         self.timed_out = False
         self.release_wanted = False
-        self.refused = False
-        """Whether the worker answered with `Failed`, which leaves it alive and well."""
+        self.in_step = True
+        """Whether the worker is alive and owes no answer, as after one that was `Failed`."""
+        self.started = False
+        """Whether the user's code has begun."""
+        self.impatient = False
+        """Whether to abandon an object that blocks a transfer. An interrupt turns this on."""
+        self.stakes: Callable[[], str] = lambda: "what it has done"
+        """Returns what a kill would lose."""
+        self.say: Callable[[str], None] = listener.notice
         self._timeout = timeout
         self._running_since: float | None = None
         """Set only while the user's code runs."""
         self._interrupted_at: float | None = None
-        self._told_how_to_kill = False
+        self._interrupts_seen = 0
+        self._warned = False
+        """Whether the user has been told what another interrupt of this wait would cost."""
+        self._next_nudge = 0.0
         self._recent_errors: deque[bytes] = deque(maxlen=4)
 
     def send(self, message: protocol.Message, answer: type[M]) -> M:
@@ -60,13 +72,18 @@ class PendingRequest:
 
     def wait(self, answer: type[M], limit: float = float("inf")) -> M:
         """Returns the next event of that type. After an error, the caller closes the handle."""
-        deadline = time.monotonic() + limit
+        deadline, self.in_step = time.monotonic() + limit, False
         while time.monotonic() < deadline:
-            self._pass_on_interrupts()
+            self._answer_interrupts(answer)
+            if self._running_since is not None:
+                self._interrupt_code(self._running_since)
+            elif self.impatient and answer is not protocol.Exited:
+                self._nudge()
             if event := self.handle.next_event(_TICK):
-                if isinstance(event, protocol.Finished | protocol.Answer):
+                if isinstance(event, protocol.Finished | protocol.Answer | protocol.Failed):
                     self._running_since = None
                 if isinstance(event, answer):
+                    self.in_step, self._warned = True, False
                     return event
                 self._dispatch(event)
             self.listener.on_tick(self.handle)
@@ -75,13 +92,13 @@ class PendingRequest:
     def _dispatch(self, event: protocol.Message) -> None:
         match event:
             case protocol.Started(notices):
-                self._running_since = time.monotonic()
+                self._running_since, self.started, self.impatient = time.monotonic(), True, False
                 for text in notices:
                     self.listener.notice(text)
             case protocol.ReleaseWanted():
                 self.release_wanted = True
             case protocol.Failed(error):
-                self.refused = True
+                self.in_step = True
                 raise error
             case protocol.Exited():
                 recent = b"".join(self._recent_errors).decode(errors="replace")
@@ -92,27 +109,40 @@ class PendingRequest:
                 self.listener.on_event(event, self.handle)
                 close_all(event.fds)
 
-    def _pass_on_interrupts(self) -> None:
-        """Interrupts the user's code at the first request or the timeout, and later gives up."""
-        if self.interrupts.kill_requested:
+    def _answer_interrupts(self, awaited: type[protocol.Message]) -> None:
+        """Says what a second interrupt would cost, and gives up at one that comes after that."""
+        count = self.interrupts.count
+        is_new, self._interrupts_seen = count > self._interrupts_seen, count
+        if self.interrupts.cancelled or (is_new and self._warned):
             raise Stopped("Interrupted twice, so the worker was killed.")
-        if self._running_since is None:
-            return
+        if is_new:
+            self._warned, self.impatient = True, self._running_since is None
+            if awaited is protocol.Exited:
+                doing, stakes = (
+                    "The worker is running its exit handlers",
+                    "what they have yet to do",
+                )
+            elif awaited is protocol.Values:
+                doing, stakes = "The values are still on their way back", self.stakes()
+            else:
+                doing, stakes = "Interrupting", self.stakes()
+            self.say(f"{doing}. Interrupt again to kill the worker, and lose {stakes}.")
+
+    def _interrupt_code(self, since: float) -> None:
+        """Interrupts the user's code at the first request or the timeout, and later gives up."""
         now = time.monotonic()
-        overdue = self._timeout is not None and now - self._running_since > self._timeout
+        overdue = self._timeout is not None and now - since > self._timeout
         if self._interrupted_at is None:
             if self.interrupts.requested or overdue:
                 self.timed_out, self._interrupted_at = overdue, now
                 self.handle.signal(signal.SIGINT)
-        elif now - self._interrupted_at > _INTERRUPT_GRACE:
-            if overdue:
-                raise self.timeout_error("did not stop when interrupted, so it was killed")
-            if not self._told_how_to_kill:
-                self._told_how_to_kill = True
-                self.listener.notice(
-                    "The worker has not stopped yet. Interrupt again to kill it, "
-                    "and lose what it has done."
-                )
+        elif overdue and now - self._interrupted_at > _INTERRUPT_GRACE:
+            raise self.timeout_error("did not stop when interrupted, so it was killed")
+
+    def _nudge(self) -> None:
+        if time.monotonic() > self._next_nudge:
+            self._next_nudge = time.monotonic() + PATIENCE
+            self.handle.signal(protocol.NUDGE)
 
     @property
     def interrupt_missed(self) -> bool:
@@ -126,10 +156,11 @@ class PendingRequest:
 
     def await_exit(self) -> None:
         """Gives a worker that has been sent `Exit` time to flush its files, and sees it gone."""
+        self._interrupts_seen = self.interrupts.count  # Those were for the values.
         try:
             if self.wait(protocol.Exited, _EXIT_GRACE).code:
-                self.listener.notice("The worker died before its exit handlers had finished.")
+                self.say("The worker died before its exit handlers had finished.")
         except (TimeoutError, Stopped):
-            self.listener.notice("The worker was killed before its exit handlers had finished.")
+            self.say("The worker was killed before its exit handlers had finished.")
         finally:
             self.handle.close()

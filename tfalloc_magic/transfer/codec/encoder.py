@@ -21,11 +21,13 @@ from tfalloc_magic.transfer import plugins
 from tfalloc_magic.transfer.codec.dispatch import DEFINITIONS, VALUES, Dispatcher
 from tfalloc_magic.transfer.codec.ownership import ATOMS, CONTAINERS, NESTING, sole_owned
 from tfalloc_magic.transfer.codec.placeholder import Placeholder
+from tfalloc_magic.transfer.codec.watchdog import Abandoned, abandonable
 from tfalloc_magic.transfer.records import (
     CLOSED,
     CONTAINER,
     FAILED,
     NEEDS_FRAMEWORK,
+    WITHHELD,
     AlreadyClosed,
     Content,
     Label,
@@ -38,6 +40,7 @@ from tfalloc_magic.transfer.records import (
     per_class,
 )
 from tfalloc_magic.transfer.reducers import arrays, definitions, handles, instances, modules
+from tfalloc_magic.transfer.wire.shortages import shortage
 
 _BY_NAME = (*DEFINITIONS, types.BuiltinFunctionType)
 _ALWAYS_LINKED = (
@@ -72,9 +75,13 @@ class Encoder:
             return failure(obj, str(error), error.attributes), notes
         except MissingName as error:
             why = str(error)
-        except MemoryError:
-            why = "there was not enough memory to copy it"
+        except Abandoned:
+            why = "copying it, which runs any __getstate__, was interrupted"
+            return postponement(obj, why), [why]
         except Exception as error:
+            if cause := shortage(error):
+                why = f"the process that has it {cause}"
+                return postponement(obj, why), [why]
             why = f"it cannot be pickled ({type(error).__name__}: {error})"
         return failure(obj, why), [why]
 
@@ -90,6 +97,7 @@ class Encoder:
         body = pickle.dumps((instances.FILLS[type(obj)], obj), 5)
         return Record(Content(CONTAINER, _EMPTY[type(obj)], body), [], [])
 
+    @abandonable
     def _encode(self, obj: Any, anchor: Any) -> Record:
         cls = type(obj)
         writer = _Writer(self._dispatcher, in_pandas=package_of(cls.__module__) == "pandas")
@@ -118,6 +126,13 @@ def failure(obj: Any, why: str, attributes: dict[str, Any] | None = None) -> Rec
     head = pickle.dumps((Placeholder, (type(obj).__name__, why, attributes)), 5)
     flags = FAILED | CLOSED if attributes.get("closed") else FAILED
     return Record(Content(flags, head, label=_label(type(obj))), [], [])
+
+
+def postponement(obj: Any, why: str) -> Record:
+    """Returns the record of a placeholder for an object that another transfer may well carry."""
+    advice = "While its worker is held, a `%%tf_isolated` cell can use it."
+    head = pickle.dumps((Placeholder, (type(obj).__name__, why, None, advice)), 5)
+    return Record(Content(FAILED | WITHHELD, head, label=_label(type(obj))), [], [])
 
 
 @per_class

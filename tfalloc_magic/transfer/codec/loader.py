@@ -5,12 +5,14 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from tfalloc_magic.private_names import MissingName
 from tfalloc_magic.transfer import plugins
 from tfalloc_magic.transfer.codec import aliases
 from tfalloc_magic.transfer.codec.placeholder import Placeholder
+from tfalloc_magic.transfer.codec.watchdog import Abandoned, abandonable
 from tfalloc_magic.transfer.import_blocker import Blocked
 from tfalloc_magic.transfer.records import (
     ARRAY,
@@ -35,6 +37,8 @@ def explain(error: BaseException) -> str:
     """Returns why a value could not be built, as a clause for a notice."""
     if isinstance(error, NotTransferable | MissingName):
         return str(error)
+    if isinstance(error, Abandoned):
+        return "rebuilding it, which runs any __setstate__, was interrupted"
     if isinstance(error, ModuleNotFoundError) and error.name:
         package = package_of(error.name)
         return f"it needs {error.name}, which is missing: {sys.executable} -m pip install {package}"
@@ -53,6 +57,8 @@ class Loader:
     def __init__(self) -> None:
         self.built: list[Record] = []
         self.problems: list[str] = []
+        self.is_stopped: Callable[[], bool] = lambda: False
+        """Tells whether the user wants no more objects with a state to be built or updated."""
         self._skipped: set[Record] = set()
         self._finishers: list[Callable[[], object]] = []
 
@@ -93,15 +99,17 @@ class Loader:
             make, args = self._unpickle(record, content.head)
             new = make(*args)
         fill, state = self._unpickle(record, content.body) if content.body else (None, None)
+        return partial(self._update, obj, new, fill, state)
 
-        def apply() -> None:
-            if new is not None:
-                plugin = plugins.owner(type(obj))
-                (plugin.assign if plugin else arrays.copy_into)(obj, new)
-            if fill is not None:
-                fill(obj, state)
-
-        return apply
+    @abandonable
+    def _update(self, obj: Any, new: Any, fill: Any, state: Any) -> None:
+        if self.is_stopped():
+            raise Abandoned
+        if new is not None:
+            plugin = plugins.owner(type(obj))
+            (plugin.assign if plugin else arrays.copy_into)(obj, new)
+        if fill is not None:
+            fill(obj, state)
 
     def release(self) -> None:
         """Drops the bytes of the records that have been built."""
@@ -126,8 +134,7 @@ class Loader:
                 continue
             try:
                 if step == _FILL:
-                    fill, state = self._unpickle(record, content.body)
-                    fill(record.value, state)
+                    self._fill(record)
                 elif step == _CREATE:
                     created = self._create(record)
                     if created and content.body and id(record.value) not in self._unchangeable:
@@ -135,6 +142,8 @@ class Loader:
                         stack += _starts(record.links[content.head_links :])
                 elif self._skips(record):
                     self._skipped.add(record)
+                elif content.body and self.is_stopped():
+                    raise Abandoned
                 else:
                     # Coming round again is fine if an object has been made that breaks the cycle.
                     if entered.get(record) == len(self.built):
@@ -145,11 +154,17 @@ class Loader:
             except Blocked:
                 record.value = UNSET
                 self._skipped.add(record)
-            except Exception as error:
+            except (Exception, Abandoned) as error:
                 record.value, record.problem = UNSET, explain(error)
                 self.problems.append(record.problem)
                 self._give_up(record)
 
+    @abandonable
+    def _fill(self, record: Record) -> None:
+        fill, state = self._unpickle(record, record.content.body)
+        fill(record.value, state)
+
+    @abandonable
     def _create(self, record: Record) -> bool:
         """Makes the object from the record's head, unless that needs one which was skipped."""
         content = record.content
@@ -168,6 +183,7 @@ class Loader:
         self.built.append(record)
         return True
 
+    @abandonable
     def _unpickle(self, record: Record, data: bytes) -> Any:
         if not record.links and not record.buffers:
             return pickle.loads(data)

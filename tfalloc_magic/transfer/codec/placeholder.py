@@ -12,6 +12,9 @@ _OPERATIONS = (
     "iter", "next", "contains", "getitem", "setitem", "delitem", "enter", "exit", "array",
     "instancecheck", "subclasscheck",
 )  # fmt: skip
+_ADVICE = (
+    "Make it in the cell that uses it, or run both cells in one worker with `%%tf_isolated keep`."
+)
 
 
 class StandInError(TravelError, TypeError):
@@ -52,18 +55,22 @@ class Placeholder:
     """
 
     __slots__ = ("__weakref__", "_parts")
-    _parts: tuple[str, str, dict[str, Any]]
-    """The name of the value's type, the reason, and the attributes that can still be read."""
+    _parts: tuple[str, str, dict[str, Any], str]
+    """The name of the value's type, the reason, the attributes that can be read, and advice."""
 
-    def __init__(self, kind: str, why: str, attributes: dict[str, Any] | None = None) -> None:
-        object.__setattr__(self, "_parts", (kind, why, attributes or {}))
+    def __init__(
+        self, kind: str, why: str, attributes: dict[str, Any] | None = None, advice: str = _ADVICE
+    ) -> None:
+        object.__setattr__(self, "_parts", (kind, why, attributes or {}, advice))
+
+    def _reword(self, edit: Callable[[str], str], advice: str) -> None:
+        """Edits the reason and replaces the advice, once the end of the worker has dated them."""
+        kind, why, attributes, _ = self._parts
+        object.__setattr__(self, "_parts", (kind, edit(why), attributes, advice))
 
     def _explanation(self) -> str:
-        kind, why, _ = self._parts
-        return (
-            f"This {kind} stayed in another process: {why.rstrip('.')}. Make it in the cell that "
-            "uses it, or run both cells in one worker with `%%tf_isolated keep`."
-        )
+        kind, why, _, advice = self._parts
+        return f"This {kind} stayed in another process: {why.rstrip('.')}. {advice}"
 
     def __repr__(self) -> str:
         return f"<placeholder for a {self._parts[0]} that was not transferred: {self._parts[1]}>"

@@ -13,6 +13,7 @@ the kernel, and a process that lacks a library hands that library's entries on u
 import os
 import sys
 import threading
+from collections.abc import Callable
 from functools import partial
 
 from tfalloc_magic.imports import after_import, is_imported
@@ -87,6 +88,17 @@ def capture() -> State:
         _baseline.exchanged, _baseline.readings = _baseline.current()
         _baseline.is_new = False
         return dict(_baseline.exchanged)
+
+
+def checkpoint() -> Callable[[], None]:
+    """Returns a function that undoes the next `capture`, for a state that the peer never gets."""
+    before = _baseline.exchanged, _baseline.readings
+
+    def undo() -> None:
+        with _baseline.lock:
+            _baseline.exchanged, _baseline.readings = before
+
+    return undo
 
 
 def capture_for_call() -> State:

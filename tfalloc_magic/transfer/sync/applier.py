@@ -1,7 +1,7 @@
 """Applies a payload at the end that receives it.
 
-The whole payload is read first, so one that is damaged changes nothing. After that, each object
-succeeds or fails by itself.
+The whole payload is unpacked first, so one that is damaged or too large changes nothing. After
+that, each object succeeds or fails by itself.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from tfalloc_magic.transfer.codec import aliases
 from tfalloc_magic.transfer.codec.loader import Loader, explain
 from tfalloc_magic.transfer.codec.placeholder import Placeholder
 from tfalloc_magic.transfer.codec.stand_ins import UnparkingLoader
+from tfalloc_magic.transfer.codec.watchdog import Abandoned
 from tfalloc_magic.transfer.import_blocker import Blocked
 from tfalloc_magic.transfer.records import (
     FAILED,
@@ -29,19 +30,22 @@ from tfalloc_magic.transfer.records import (
 from tfalloc_magic.transfer.reducers import instances, temporary_folders
 from tfalloc_magic.transfer.sync.messages import Keys, Row
 from tfalloc_magic.transfer.sync.shared_objects import Entry, SharedObjects
-from tfalloc_magic.transfer.wire import buffers
-from tfalloc_magic.transfer.wire.payload import Payload
+from tfalloc_magic.transfer.wire.buffers import Unpacked
 
 
 class ChangeApplier:
     """One received payload: read `message`, ask for each `value`, and then commit."""
 
-    def __init__(self, shared: SharedObjects, payload: Payload, loader: Loader) -> None:
-        (self.message, rows), data = buffers.unpack(payload)
+    def __init__(self, shared: SharedObjects, unpacked: Unpacked, loader: Loader) -> None:
+        (self.message, rows), data = unpacked
         self.notices: list[str] = []
+        self.missed: dict[Entry, str] = {}
+        """The objects that could not be updated, each with the reason."""
         self._shared = shared
         self._loader = loader
         self._unparker = loader if shared.in_worker else UnparkingLoader()
+        self._unparker.is_stopped = loader.is_stopped
+        self._new: list[int] = []
         self._records: dict[Entry, Record] = {}
         self._parked_there: set[Entry] = set()
         self._updates: list[tuple[Entry, Record]] = []
@@ -58,6 +62,7 @@ class ChangeApplier:
             entry = shared.by_key.get(row.key)
             if entry is None:
                 entry = shared.add(record, row.key)
+                self._new.append(row.key)
             elif type(entry.obj) is Record:  # All that hold it see the new state.
                 entry.obj.content = content
                 if row.buffers or not content.head_buffers:
@@ -92,20 +97,19 @@ class ChangeApplier:
 
     def commit(self) -> None:
         """Updates the objects that were here already, in a transfer that no other will follow."""
-        self._apply_changes()
-        self._release()
+        self.apply_changes()
+        self.release()
 
-    def commit_and_remember(self) -> None:
-        """Updates the objects that were here already, and sets the baselines of all that came."""
-        self._apply_changes()
-        self._set_baselines()
-        self._release()
+    def take_back(self) -> None:
+        """Forgets the new objects, which may be half built, after an error of the whole."""
+        self._shared.forget(self._new)
 
-    def _release(self) -> None:
+    def release(self) -> None:
+        """Drops the bytes of all that has been built. This is the last step."""
         self._loader.release()
         self._unparker.release()
 
-    def _apply_changes(self) -> None:
+    def apply_changes(self) -> None:
         """Brings existing objects up to date, and redirects references to replaced ones."""
         self._take_over_folders()
         unparked = self._unpark_parts()
@@ -113,6 +117,34 @@ class ChangeApplier:
         self._update()
         held = [link for record in unparked for link in record.links]
         aliases.replace_stand_ins(held)
+        self._redirect(moved, held)
+
+    def lost_changes(self) -> list[str]:
+        """Returns the notices for the objects that could not be updated."""
+        kinds = {type(entry.obj).__name__: why for entry, why in self.missed.items()}
+        return [f"The changes to a {kind} are lost: {why}." for kind, why in kinds.items()]
+
+    def replace_missed(self, variables: dict[str, str]) -> None:
+        """Gives the variables new objects, parked if need be, for those that missed an update.
+
+        This is for a state of which no worker has another copy.
+        """
+        self._replaced = []
+        for entry in list(self.missed):
+            record = self._records[entry]
+            if len(record.buffers) >= record.content.head_buffers:
+                self._replaced.append((entry, entry.obj))
+                self._shared.repoint(entry, record)
+                del self.missed[entry]
+        self._redirect(self._replace(), [])
+        self.notices += [
+            f"{name} could not be updated in place: {why}. It now has a new object with the "
+            "worker's state, which is parked if that could not be built either."
+            for name, why in variables.items()
+        ]
+
+    def _redirect(self, moved: dict[int, Any], held: list[Any]) -> None:
+        """Makes the variables, and the objects in `held`, refer to the replacements."""
         roots = [self._shared.namespace, *held]
         if moved:
             for old in aliases.redirect(roots, lambda obj: moved.get(id(obj), obj)):
@@ -181,15 +213,14 @@ class ChangeApplier:
 
     @contextlib.contextmanager
     def _updating(self, entry: Entry, loader: Loader) -> Iterator[None]:
-        """Turns a failure to update one object into a notice."""
+        """Notes a failure to update one object, so that it costs no other."""
         try:
             with loader.working():
                 yield
-        except (Exception, Blocked) as error:
-            kind = type(entry.obj).__name__
-            self.notices.append(f"The changes to a {kind} are lost: {explain(error)}.")
+        except (Exception, Blocked, Abandoned) as error:
+            self.missed[entry] = explain(error).rstrip(".")
 
-    def _set_baselines(self) -> None:
+    def set_baselines(self) -> None:
         """Sets the baseline of each object that came, from its record where that will do."""
         rebuilt = []
         for entry, record in self._records.items():
@@ -203,7 +234,7 @@ class ChangeApplier:
                 or (flags & TENSOR and self._shared.in_worker)
             ):
                 entry.freeze()
-            elif lacks_buffer or flags & TENSOR:
+            elif lacks_buffer or flags & TENSOR or entry in self.missed:
                 rebuilt.append(entry)
             elif flags & (FROZEN | NEEDS_FRAMEWORK) or entry in self._parked_there:
                 # Reading a model back would cost more than a change that is reported in vain.

@@ -23,7 +23,7 @@ from tfalloc_magic.transfer.sync.applier import ChangeApplier
 from tfalloc_magic.transfer.sync.messages import Call, Raised, Result
 from tfalloc_magic.transfer.sync.scanner import ChangeScanner
 from tfalloc_magic.transfer.sync.shared_objects import SharedObjects
-from tfalloc_magic.transfer.wire.buffers import SharedBuffers
+from tfalloc_magic.transfer.wire.buffers import SharedBuffers, unpack
 from tfalloc_magic.transfer.wire.payload import Payload
 
 # The module that started this worker. Its code is still running, so it must not be collected.
@@ -65,7 +65,7 @@ def unpack_call(payload: Payload) -> tuple[Any, tuple[Any, ...], dict[str, Any]]
     sys.modules["__main__"] = types.ModuleType("__main__")
     namespace = main_namespace()
     namespace["__builtins__"] = builtins
-    applier = ChangeApplier(SharedObjects(namespace, in_worker=True), payload, Loader())
+    applier = ChangeApplier(SharedObjects(namespace, in_worker=True), unpack(payload), Loader())
     call: Call = applier.message
     inputs.load(applier, call.inputs, namespace.__setitem__)
     function, *values = applier.values(call.arguments).values()
@@ -89,7 +89,7 @@ def pack_result(value: Any) -> Payload:
 def unpack_result(payload: Payload, function: Any) -> tuple[Any, list[str]]:
     """Returns what `function` has returned, and the notices."""
     shared = SharedObjects(_home(function), in_worker=False)
-    applier = ChangeApplier(shared, payload, ResultLoader())
+    applier = ChangeApplier(shared, unpack(payload), ResultLoader())
     result: Result = applier.message
     value = applier.value(result.key, "the result")
     applier.commit()

@@ -2,15 +2,17 @@
 
     kernel                                      worker
     KernelLink.send_inputs  -- CellInputs -->   WorkerLink.receive       what the cell reaches
-    KernelLink.receive      <-- CellOutputs --  WorkerLink.send_changes  what it bound or changed
+    KernelLink.commit       <-- CellOutputs --  WorkerLink.send_changes  what it bound or changed
 
 Both ends keep a table of the objects that they share. So a later transfer carries only
-differences, and those are applied to the existing objects.
+differences, and those are applied to the existing objects. Either end can `take_back` its latest
+transfer, if the other could not take it.
 """
 
 import sys
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from tfalloc_magic.transfer import analysis
@@ -23,7 +25,8 @@ from tfalloc_magic.transfer.reducers import modules
 from tfalloc_magic.transfer.state import process_state
 from tfalloc_magic.transfer.sync import inputs
 from tfalloc_magic.transfer.sync.applier import ChangeApplier
-from tfalloc_magic.transfer.sync.messages import CellInputs, CellOutputs
+from tfalloc_magic.transfer.sync.messages import CellInputs, CellOutputs, Receipt
+from tfalloc_magic.transfer.sync.returns import Refusal, Return
 from tfalloc_magic.transfer.sync.scanner import ChangeScanner, TrustingScanner
 from tfalloc_magic.transfer.sync.shared_objects import Entry, SharedObjects
 from tfalloc_magic.transfer.sync.variables import (
@@ -34,10 +37,13 @@ from tfalloc_magic.transfer.sync.variables import (
     rebound,
     variables_in,
 )
+from tfalloc_magic.transfer.wire.buffers import Unpacked, unpack
 from tfalloc_magic.transfer.wire.payload import Payload
 
 # Like ANY_NAME, but reading this stands for needing the objects that frameworks have registered.
 _ANY_REGISTERED = "<any registered object>"
+# Inputs below this size need no file, so that a cell can reach a worker that can open none.
+_SMALL = 64 << 10
 Sent = tuple[Payload, list[str]]
 
 
@@ -56,6 +62,7 @@ class KernelLink:
         self._history: dict[str, Any] = {}  # `_` and the like, as they were last sent.
         self._results: list[Placeholder] = []  # What `result_placeholder` has returned.
         self._stranded: list[str] = []  # Alive in a kept worker, and placeholders here.
+        self._undo = ExitStack()  # The steps that take the latest send back.
 
     def send_inputs(self, source: str, extra: Collection[str] = ()) -> Sent:
         """Packs the variables that a cell reads, those named in `extra`, and all changes."""
@@ -72,6 +79,11 @@ class KernelLink:
         return self._send(TrustingScanner(self._shared), source, extra)
 
     def _send(self, scanner: ChangeScanner, source: str, extra: Collection[str]) -> Sent:
+        self.confirm()
+        before = self._seen, self._given, self._stubs, dict(self._history)
+        self._undo.callback(self._restore, *before)
+        self._undo.callback(process_state.checkpoint())
+        self._undo.callback(scanner.take_back)
         usage, current = analysis.of_source(source), variables_in(self.namespace)
         wanted = usage.reads | set(extra)
         # A module that the cell imports again may have been changed or reloaded in the kernel.
@@ -101,7 +113,6 @@ class KernelLink:
         }
         scanner.select([*fresh.values(), *registered.values()])
         notices = scanner.notices(read, inputs.NOT_SENT)
-        notices += [f"in={name}: there is no such variable." for name in extra if name not in named]
         message = CellInputs(
             inputs.describe(scanner, fresh, registered, process_state.capture()),
             unread=set(fresh) - set(read),
@@ -109,11 +120,24 @@ class KernelLink:
             forced=outdated | set(history),
             deleted=outdated - set(current),
         )
-        payload = scanner.pack_and_remember(message)
+        payload, files = scanner.pack_with_files(message, in_band=scanner.size() < _SMALL)
+        with payload.closed_on_error():
+            scanner.remember(files)
         self._seen = current
         self._stubs = (self._stubs | set(stubs)) & set(current) - set(fresh)
         self._given = {name: current[name] for name in self._given | fresh if name in current}
         return payload, notices
+
+    def confirm(self) -> None:
+        """Counts the latest send as delivered."""
+        self._undo = ExitStack()
+
+    def take_back(self) -> None:
+        """Counts nothing of the latest send as delivered, however far it had got."""
+        self._undo.close()
+
+    def _restore(self, *before: Any) -> None:
+        self._seen, self._given, self._stubs, self._history = before
 
     def _rebound(self, current: dict[str, Any]) -> set[str]:
         """Returns the names that the kernel has bound or deleted since the last transfer."""
@@ -151,13 +175,58 @@ class KernelLink:
         return {n: _kind(current[n]) for n in rest if n not in named and n not in self._stubs}
 
     def receive(self, payload: Payload) -> list[str]:
-        """Applies what the worker has sent, and returns the notices for the user."""
-        applier = ChangeApplier(self._shared, payload, ParkingLoader())
+        """Unpacks and commits what a worker has sent, and returns the notices for the user."""
+        receipt = self.commit(unpack(payload), lambda undelivered: False)
+        return receipt.losses + receipt.notices
+
+    def commit(
+        self,
+        unpacked: Unpacked,
+        holds: Callable[[Collection[str]], bool] | None,
+        is_stopped: Callable[[], bool] = lambda: False,
+    ) -> Receipt:
+        """Applies what the worker has sent.
+
+        After a final message, `holds` decides whether the worker stays for the variables that are
+        undelivered. It is None if the worker has already gone.
+        """
+        self.confirm()
+        loader = ParkingLoader()
+        loader.is_stopped = is_stopped
+        applier = ChangeApplier(self._shared, unpacked, loader)
         message: CellOutputs = applier.message
-        process_state.restore(message.state)
-        modules.note_imports(message.modules, self._imports)
         # What the kernel has bound since it last sent is newer than the worker's value.
         newer = self._rebound(variables_in(self.namespace))
+        try:
+            returned = self._apply(applier, message, newer)
+        except BaseException:
+            applier.take_back()
+            raise
+        undelivered = dict(message.withheld)
+        if applier.missed:
+            names = self._shared.variables_holding(applier.missed, variables_in(self.namespace))
+            if holds is None:
+                applier.replace_missed(names)
+            else:
+                undelivered |= {name: f"in the kernel, {why}" for name, why in names.items()}
+            if not names:
+                applier.notices += applier.lost_changes()
+        missed, placeholders = [entry.key for entry in applier.missed], []
+        if stays := not message.final or bool(holds and holds(undelivered)):
+            applier.set_baselines()
+            self._shared.forget(message.forgotten)
+            self._note_returned(returned, newer)
+        else:
+            workers_own = (entry.obj for key, entry in self._shared.by_key.items() if key % 2)
+            placeholders = [value for value in workers_own if type(value) is Placeholder]
+            self.close()
+        applier.release()
+        return Receipt(applier.notices, [*message.losses], placeholders, undelivered, missed, stays)
+
+    def _apply(self, applier: ChangeApplier, message: CellOutputs, newer: set[str]) -> set[str]:
+        """Binds and deletes variables, and updates objects. Returns the names of the former."""
+        process_state.restore(message.state)
+        modules.note_imports(message.modules, self._imports)
         values = applier.values({n: key for n, key in message.variables.items() if n not in newer})
         self.last_value = None if message.result is None else applier.value(message.result)
         inputs.load_registered(applier, message.registered)
@@ -165,15 +234,9 @@ class KernelLink:
         self.namespace.update(values)
         for name in deleted:
             self.namespace.pop(name, None)
-        self._stranded = message.stranded
-        if message.final:
-            applier.commit()
-            self.close()
-        else:
-            applier.commit_and_remember()
-            self._shared.forget(message.forgotten)
-            self._note_returned(set(values) | deleted, newer)
-        return message.notices + applier.notices
+        self._stranded = [*message.stranded, *message.withheld]
+        applier.apply_changes()
+        return set(values) | deleted
 
     def _note_returned(self, returned: set[str], newer: set[str]) -> None:
         """Notes what the worker now has. It has yet to be told of the `newer` names."""
@@ -206,6 +269,7 @@ class KernelLink:
 
     def close(self) -> None:
         """Lets go of the values once the worker is gone, since a traceback may keep this link."""
+        self.confirm()
         self._shared.clear()
         self._seen, self._given, self._history = None, {}, {}
 
@@ -223,10 +287,13 @@ class WorkerLink:
         self._in_kernel = variables_in(namespace)  # The variables as the kernel has them.
         self._modules = set(sys.modules)  # Those that the kernel need not be told of.
         self._result: Any = None
+        self._pending: Return | None = None  # The latest return, until it is settled.
+        self._undo_state: Callable[[], None] = lambda: None
 
     def receive(self, payload: Payload) -> list[str]:
         """Applies what the kernel has sent, and returns the notices for the user."""
-        applier = ChangeApplier(self._shared, payload, Loader())
+        self.confirm()
+        applier = ChangeApplier(self._shared, unpack(payload), Loader())
         message: CellInputs = applier.message
         namespace, in_kernel = self.namespace, self._in_kernel
 
@@ -246,9 +313,11 @@ class WorkerLink:
         inputs.load(applier, message.inputs, bind, message.unread)
         # Committing may put a new object into a variable, which is no change of this worker's.
         untouched = in_kernel.keys() - rebound(in_kernel, namespace)
-        applier.commit_and_remember()
+        applier.apply_changes()
+        applier.set_baselines()
+        applier.release()
         in_kernel.update((name, namespace[name]) for name in untouched)
-        return applier.notices
+        return applier.notices + applier.lost_changes()
 
     def remember_result(self, value: Any) -> None:
         """Keeps a cell's result for the next send, unless it is a part of a plot.
@@ -259,62 +328,60 @@ class WorkerLink:
         packages = {package_of(type(item).__module__) for item in items}
         self._result = None if packages & {"matplotlib", "mpl_toolkits", "seaborn"} else value
 
-    def send_changes(self, only: Collection[str] | None = None) -> Payload:
+    def send_changes(
+        self, only: Collection[str] | None = None, refusal: Refusal | None = None
+    ) -> Payload:
         """Packs what has changed, for a worker that lives on.
 
         A value that cannot be transferred gives no notice yet, as the worker still has it.
         """
-        scanner, current = ChangeScanner(self._shared), variables_in(self.namespace)
-        message, named, registered = self._scan(scanner, current, only)
-        message.stranded.extend(n for n, e in named.items() if e.notes and scanner.failed(e))
-        if only is None:
-            held = scanner.reachable([*named.values(), *registered.values()])
-            message.forgotten.extend(k for k, e in self._shared.by_key.items() if e not in held)
-        payload = scanner.pack_and_remember(message)
-        self._shared.forget(message.forgotten)
-        self._modules.update(message.modules)
-        self._in_kernel.update((name, current[name]) for name in message.variables)
-        for name in message.deleted:
-            del self._in_kernel[name]
-        return payload
+        return self._send(only, refusal, final=False)
 
-    def send_final(self, only: Collection[str] | None = None) -> Payload:
+    def send_final(
+        self, only: Collection[str] | None = None, refusal: Refusal | None = None
+    ) -> Payload:
         """Packs what has changed, and names what is lost, for a worker that is about to end."""
-        scanner = ChangeScanner(self._shared)
-        message, named, _ = self._scan(scanner, variables_in(self.namespace), only)
-        notices = scanner.notices(named, inputs.NOT_RETURNED) + message.notices
-        return scanner.pack(message._replace(notices=notices, final=True))
+        return self._send(only, refusal, final=True)
 
-    def _scan(
-        self, scanner: ChangeScanner, current: dict[str, Any], only: Collection[str] | None
-    ) -> tuple[CellOutputs, dict[str, Entry], dict[str, Entry]]:
-        """Selects what to send. Returns the message, the variables and the registered objects."""
-        changed = {n for n in rebound(self._in_kernel, current) if only is None or n in only}
-        named = {
-            n: scanner.visit(value) for n, value in current.items() if only is None or n in only
-        }
-        registered, result = {}, []
-        if only is None:
-            registered = inputs.visit_registered(scanner)
-            scanner.visit_shared()
-            result = [] if self._result is None else [scanner.visit(self._result)]
-        self._result = None
-        scanner.resolve()
-        if any(map(scanner.failed, scanner.reachable(result))):
-            result = []  # The user has seen it, and has not asked to keep it.
+    def preview(self) -> tuple[list[str], dict[str, str]]:
+        """Returns what `send_final` would say is lost and would withhold, and changes nothing."""
+        found = self._scan(None)
+        return found.losses("would be lost"), found.withheld()
 
-        fresh = {name: entry for name, entry in named.items() if name in changed}
-        scanner.select([*fresh.values(), *registered.values(), *result])
-        unknown = [name for name in only or () if name not in current and name not in changed]
-        message = CellOutputs(
-            inputs.keys_of(fresh),
-            inputs.new_keys(registered),
-            deleted=list(changed - current.keys()),
-            result=result[0].key if result else None,
-            modules=[name for name in set(sys.modules) - self._modules if "." in name],
-            state=process_state.capture(),
-            notices=[f"out={name}: there is no such variable." for name in unknown],
-            stranded=[],
-            forgotten=[],
-        )
-        return message, named, registered
+    def unknown(self, names: Iterable[str]) -> list[str]:
+        """Returns the names that no cell has read, bound or deleted here."""
+        return [n for n in names if n not in self.namespace and n not in self._in_kernel]
+
+    def _scan(self, only: Collection[str] | None) -> Return:
+        self.confirm()
+        current = variables_in(self.namespace)
+        return Return(self._shared, current, rebound(self._in_kernel, current), only, self._result)
+
+    def _send(self, only: Collection[str] | None, refusal: Refusal | None, final: bool) -> Payload:
+        self._pending = pending = self._scan(only)
+        self._undo_state = process_state.checkpoint()
+        try:
+            imported = [name for name in set(sys.modules) - self._modules if "." in name]
+            return pending.pack(CellOutputs(imported, process_state.capture(), final), refusal)
+        except BaseException:
+            self.take_back()
+            raise
+
+    def confirm(self, missed: Collection[int] = ()) -> None:
+        """Counts the latest return as delivered, but for the objects with these keys."""
+        if pending := self._pending:
+            self._pending = self._result = None
+            pending.confirm(missed)
+            self._modules.update(pending.message.modules)
+            self._in_kernel.update((n, pending.variables[n]) for n in pending.message.variables)
+            for name in pending.message.deleted:
+                del self._in_kernel[name]
+
+    def take_back(self, why: str = "") -> Refusal | None:
+        """Counts nothing of the latest return as delivered. Returns what the next must avoid."""
+        if not (pending := self._pending):
+            return None
+        self._pending = None
+        pending.take_back()
+        self._undo_state()
+        return pending.refusal(why)

@@ -4,12 +4,16 @@ A message names objects by their keys in `SharedObjects`. The records of the obj
 end lacks go with it, as rows.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tfalloc_magic.transfer.codec.placeholder import Placeholder
 from tfalloc_magic.transfer.state.providers import State
+from tfalloc_magic.transfer.wire.buffers import Unpacked
 
-Keys = dict[str, int]
+Keys = Mapping[str, int]
 """The keys of objects, by their names."""
+_NONE: Mapping[str, Any] = {}
 
 
 class Row(NamedTuple):
@@ -52,19 +56,43 @@ class CellInputs(NamedTuple):
 class CellOutputs(NamedTuple):
     """A worker's message with what its cells have bound, changed and deleted."""
 
-    variables: Keys
-    registered: Keys
-    deleted: list[str]
-    result: int | None
     modules: list[str]
     """The submodules that it has imported since its last message."""
     state: State
-    notices: list[str]
-    stranded: list[str]
+    final: bool
+    variables: Keys = _NONE
+    registered: Keys = _NONE
+    deleted: Sequence[str] = ()
+    result: int | None = None
+    losses: Sequence[str] = ()
+    """In a final message, the notices about what does not survive the worker."""
+    stranded: Sequence[str] = ()
     """The variables that cannot be transferred, and that last only as long as the worker."""
-    forgotten: list[int]
+    withheld: Mapping[str, str] = _NONE
+    """The variables that did not go whole this time, each with the reason."""
+    forgotten: Sequence[int] = ()
     """The keys of the objects that no variable holds any more."""
-    final: bool = False
+
+
+def withheld_from(unpacked: Unpacked) -> dict[str, str]:
+    """Returns the variables that a worker's message lacks, each with the reason."""
+    message: CellOutputs = unpacked[0][0]
+    return dict(message.withheld)
+
+
+class Receipt(NamedTuple):
+    """What became of a worker's values in the kernel."""
+
+    notices: list[str]
+    losses: list[str]
+    """The notices that hold only if the worker now ends."""
+    placeholders: list[Placeholder]
+    """Those that the worker's end has made permanent."""
+    undelivered: dict[str, str]
+    """The variables that only the worker has in full, each with the reason."""
+    missed: list[int]
+    """The keys of the objects that could not be updated."""
+    worker_stays: bool
 
 
 class Call(NamedTuple):

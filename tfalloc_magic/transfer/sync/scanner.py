@@ -1,10 +1,12 @@
 """Finds out what the other end lacks, and packs it."""
 
+import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from tfalloc_magic.transfer.codec.encoder import Encoder, failure
+from tfalloc_magic.transfer.codec.encoder import Encoder, failure, postponement
 from tfalloc_magic.transfer.records import (
     ARRAY,
     CLOSED,
@@ -17,9 +19,11 @@ from tfalloc_magic.transfer.records import (
     NEEDS_FRAMEWORK,
     OWNED,
     TOLERANT,
+    WITHHELD,
     Record,
 )
 from tfalloc_magic.transfer.reducers import arrays, handles, modules, temporary_folders
+from tfalloc_magic.transfer.sync import withholding
 from tfalloc_magic.transfer.sync.messages import Row
 from tfalloc_magic.transfer.sync.shared_objects import (
     CHANGED,
@@ -28,6 +32,7 @@ from tfalloc_magic.transfer.sync.shared_objects import (
     SAME_BUFFER,
     Entry,
     SharedObjects,
+    holders,
 )
 from tfalloc_magic.transfer.wire import buffers, mappings
 from tfalloc_magic.transfer.wire.buffers import SharedBuffers
@@ -44,6 +49,7 @@ class ChangeScanner:
         self.reads: set[str] = set()
         self.words: set[str] = set()
         self.modules: set[str] = set()
+        self.withheld: dict[Entry, str] = {}  # What a later transfer may yet carry, and why.
         self._links: dict[Entry, list[Entry]] = {}
         self._encoder = Encoder(shared.namespace)
         self._records: dict[Entry, Record] = {}
@@ -52,6 +58,7 @@ class ChangeScanner:
         self._new_arrays: list[Entry] = []
         self._selected: list[Entry] = []
         self._parents: dict[Entry, list[Entry]] | None = None
+        self._earlier: dict[Entry, tuple[Any, ...]] = {}  # The baselines that `remember` replaced.
 
     def visit(self, obj: Any) -> Entry:
         """Encodes an object and all that it reaches, and returns its entry."""
@@ -68,13 +75,18 @@ class ChangeScanner:
             done |= pending
             self.reads = set()  # So that each round costs only as much as it has found.
             for name in sorted(pending & variables.keys()):
-                found[name] = self.visit(variables[name])
+                try:
+                    found[name] = self.visit(variables[name])
+                except KeyboardInterrupt:
+                    raise KeyboardInterrupt(f"Interrupted while {name} was being copied.") from None
         self.reads = done
         return found
 
     def visit_shared(self) -> None:
         """Visits every shared object: one may have been changed, and then dropped here."""
-        self._walk([entry for entry in self._shared.by_key.values() if entry.shared])
+        # Of one that has failed, the kernel has only a placeholder.
+        skipped = FAILED if self._shared.in_worker else 0
+        self._walk([e for e in self._shared.by_key.values() if e.shared and not e.flags & skipped])
 
     def _walk(self, stack: list[Entry]) -> None:
         while stack:
@@ -95,6 +107,8 @@ class ChangeScanner:
                 record = entry.obj
             else:
                 record, self._notes[entry] = self._encoder.encode(entry.obj, anchor)
+                if record.content.flags & WITHHELD:
+                    self.withheld[entry] = self._notes[entry][0]
             self._records[entry], self._changes[entry] = record, entry.compare(record)
             content, links = record.content, record.links
         self.reads.update(content.reads)
@@ -146,7 +160,7 @@ class ChangeScanner:
         """Decides what depends on more than one object. Call it after the last visit."""
         self._encode_new_arrays()
         self._spread_failures()
-        self._withhold_failures()
+        self._keep_older_versions()
         self._spread_changes()
 
     def _encode_new_arrays(self) -> None:
@@ -205,7 +219,7 @@ class ChangeScanner:
         self._changes[entry] = entry.compare(self._records[entry])
         self._notes[entry], self._links[entry] = [why] if notes else [], []
 
-    def _withhold_failures(self) -> None:
+    def _keep_older_versions(self) -> None:
         """Lets the other end keep its version of an object that can no longer be encoded."""
         for entry, change in self._changes.items():
             if change != SAME and entry.shared and self._flags(entry) & FAILED:
@@ -268,14 +282,57 @@ class ChangeScanner:
         for entry in self._selected:
             entry.notes = self._notes.get(entry, [])
 
-    def notices(self, named: Mapping[str, Entry], lost: str) -> list[str]:
-        """Returns the notices not yet given about these variables. `lost` says what failed."""
+    def size(self) -> int:
+        """Returns about how many bytes have been selected."""
+        return sum(map(self._size_of, self._selected))
+
+    def _size_of(self, entry: Entry) -> int:
+        content = self._records[entry].content
+        return len(content.head) + len(content.body) + sum(b.nbytes for b in self._buffers(entry))
+
+    def _buffers(self, entry: Entry) -> list[memoryview]:
+        known = entry.shared and self._changes[entry] == SAME_BUFFER
+        return [] if known else self._records[entry].buffers
+
+    def withhold_largest(self, roots: Iterable[Entry], why: str) -> bool:
+        """Leaves the largest values out of the next `select`. Returns whether any was left."""
+        sizes = {e: self._size_of(e) for e in self._selected if not self.failed(e)}
+        chosen = withholding.largest(
+            roots, self._links, sizes, lambda e: bool(self._flags(e) & (CONTAINER | TOLERANT))
+        )
+        for entry in chosen:
+            self.withheld[entry] = why
+            if entry.shared:
+                self._changes[entry] = SAME
+            else:
+                self._records[entry] = postponement(entry.obj, why)
+                self._notes[entry], self._links[entry] = [why], []
+        self._spread_failures()
+        self._keep_older_versions()
+        return bool(chosen)
+
+    def variables_holding(
+        self, parts: Mapping[Entry, str], named: Mapping[str, Entry]
+    ) -> dict[str, str]:
+        """Returns the names of the variables that hold one of the parts, each with its text."""
+        found = holders(parts, self._parents_of)
+        return {name: found[entry] for name, entry in named.items() if entry in found}
+
+    def notices(
+        self, named: Mapping[str, Entry], lost: str, skipped: Container[Entry] = ()
+    ) -> list[str]:
+        """Returns the notices about these variables. `lost` says what failed.
+
+        The kernel gives each notice once. A worker's count only when it ends, and then all do.
+        """
         if not any(entry.notes for entry in self._links):
             return []
         names = {entry: name for name, entry in reversed(list(named.items()))}
         found = []
         for entry, root in self.reachable(named.values()).items():
-            notes, entry.notes = entry.notes, []
+            notes = [] if entry in skipped else entry.notes
+            if not self._shared.in_worker:
+                entry.notes = []
             kind, name = type(entry.obj).__name__, names[root]
             subject = f"{name} ({kind})" if entry is root else f"A {kind} in {name}"
             failed = self._flags(entry) & FAILED and self._changes.get(entry) != SAME
@@ -287,27 +344,38 @@ class ChangeScanner:
         """Packs a message with the selected records, for a transfer that no other will follow."""
         return buffers.pack(*self._contents(message), files)[0]
 
-    def pack_and_remember(self, message: object) -> Payload:
-        """Packs a message with the selected records, and makes those the baselines."""
+    def pack_with_files(self, message: object, in_band: bool) -> tuple[Payload, dict[int, int]]:
+        """Packs likewise, with no file if `in_band`. Also returns the buffers' own files, by id."""
         contents, data = self._contents(message)
+        if in_band:
+            return buffers.pack_in_band(contents, data), {}
         payload, own = buffers.pack(contents, data)
-        try:
-            # A buffer's file is a copy to compare with, which is quicker than a digest.
-            copies = {id(data[i]): mappings.map_file(fd, data[i].nbytes) for i, fd in own.items()}
-            for entry in self._selected:
-                entry.set_baseline(self._records[entry], copies)
-                entry.shared = True
-        except BaseException:
-            payload.close()
-            raise
-        return payload
+        return payload, {id(data[index]): fd for index, fd in own.items()}
+
+    def remember(self, files: Mapping[int, int]) -> None:
+        """Makes the selected records the baselines."""
+        copies = {}
+        # A buffer's file is a copy to compare with, which is quicker than a digest, if it fits.
+        with suppress(OSError, MemoryError):
+            for key, fd in files.items():
+                copies[key] = mappings.map_file(fd, os.fstat(fd).st_size)
+        for entry in self._selected:
+            self._earlier[entry] = entry.shared, entry.content, entry.links, entry.fingerprints
+            entry.set_baseline(self._records[entry], copies)
+            entry.shared = True
+
+    def take_back(self, entries: Iterable[Entry] | None = None) -> None:
+        """Undoes `remember` for these entries or for all, so that they are sent again."""
+        for entry in list(self._earlier) if entries is None else entries:
+            earlier = self._earlier.pop(entry)
+            entry.shared, entry.content, entry.links, entry.fingerprints = earlier
 
     def _contents(self, message: object) -> tuple[object, list[memoryview]]:
         """Returns the message with the rows of the selected records, and their buffers."""
         rows, data = [], []
         for entry in self._selected:
             record, change = self._records[entry], entry.shared and self._changes[entry]
-            own = [] if change == SAME_BUFFER else record.buffers
+            own = self._buffers(entry)
             keys = [part.key for part in self._links[entry]]
             replaced, parked = change == REPLACED, record is entry.obj
             row = Row(entry.key, tuple(record.content), keys, len(own), replaced, parked)

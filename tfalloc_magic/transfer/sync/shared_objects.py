@@ -5,7 +5,8 @@ A baseline is an object's state as of the last transfer. Comparing with it tells
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tfalloc_magic.transfer.codec.encoder import Encoder
@@ -78,6 +79,20 @@ class Entry:
         return SAME_BUFFER if new.flags & ARRAY and len(same) == new.head_buffers == 1 else CHANGED
 
 
+def holders(
+    parts: Mapping[Entry, str], parents_of: Callable[[Entry], Iterable[Entry]]
+) -> dict[Entry, str]:
+    """Returns the parts and all that hold one, at any depth, each with the text of its part."""
+    found, stack = dict(parts), list(parts)
+    while stack:
+        part = stack.pop()
+        for parent in parents_of(part):
+            if parent not in found:
+                found[parent] = found[part]
+                stack.append(parent)
+    return found
+
+
 def _same_buffer(known: Any, buffer: memoryview) -> bool:
     """Tells whether a buffer matches a fingerprint, or the buffer of a parked record."""
     if isinstance(known, memoryview):
@@ -115,6 +130,18 @@ class SharedObjects:
         """Returns the entry of an object, stand-in or record, and makes it if it is new."""
         link = canonical(link)
         return self._by_id.get(id(link)) or self.add(link)
+
+    def variables_holding(
+        self, parts: Mapping[Entry, str], variables: Mapping[str, Any]
+    ) -> dict[str, str]:
+        """Returns the variables that held one of the parts at the last transfer, with its text."""
+        parents: dict[Entry | None, list[Entry]] = defaultdict(list)
+        for entry in self.by_key.values():
+            for link in entry.links:
+                parents[self._by_id.get(id(canonical(link)))].append(entry)
+        found = holders(parts, parents.__getitem__)
+        entries = {name: self._by_id.get(id(canonical(value))) for name, value in variables.items()}
+        return {name: found[entry] for name, entry in entries.items() if entry in found}
 
     def repoint(self, entry: Entry, obj: Any) -> None:
         """Makes an entry stand for another object."""

@@ -5,6 +5,7 @@ freed with its array. The rest share one file and are copied out of it, so that 
 keeps its neighbours alive.
 """
 
+import errno
 import heapq
 import os
 import pickle
@@ -16,10 +17,14 @@ from tfalloc_magic.errors import TravelError
 from tfalloc_magic.transfer.wire import mappings
 from tfalloc_magic.transfer.wire.mappings import Mapping
 from tfalloc_magic.transfer.wire.payload import Payload, new_fd
+from tfalloc_magic.transfer.wire.shortages import shortage
 
 LARGE = 1 << 20  # The least size of a buffer that may get a file of its own.
 _MAX_OWN_FILES = 12
 _MAX_HEADER = 32 << 10  # What is left over needs no file up to this size.
+
+Unpacked = tuple[Any, list[memoryview]]
+"""A message and its buffers, which are writable."""
 
 
 def _write(buffers: Sequence[memoryview]) -> int:
@@ -87,26 +92,40 @@ def pack(
     rest = [memoryview(text), *(buffer for i, buffer in enumerate(buffers) if i not in own)]
     payload = Payload(len(text).to_bytes(8, "little"))
     try:
-        for index in own:
-            buffer = buffers[index]
-            payload.fds.append(shared.file_of(buffer) if shared else _write([buffer]))
-        if sum(buffer.nbytes for buffer in rest) <= _MAX_HEADER:
-            payload.header += b"".join(rest)
-        else:
-            payload.fds.append(_write(rest))
-    except BaseException as error:
-        payload.close()
-        if isinstance(error, OSError):
-            raise TravelError(
-                f"The values could not be written for the other process ({error}). Free some "
-                "memory or open files, or send less with in= and out=."
-            ) from error
-        raise
+        with payload.closed_on_error():
+            for index in own:
+                buffer = buffers[index]
+                payload.fds.append(shared.file_of(buffer) if shared else _write([buffer]))
+            if sum(buffer.nbytes for buffer in rest) <= _MAX_HEADER:
+                payload.header += b"".join(rest)
+            else:
+                payload.fds.append(_write(rest))
+    except OSError as error:
+        raise _failure("written", "sending", error) from error
     return payload, dict(zip(own, payload.fds, strict=False))
 
 
-def unpack(payload: Payload) -> tuple[Any, list[memoryview]]:
-    """Returns the message and its buffers, which are writable, and closes the payload."""
+def pack_in_band(message: Any, buffers: Sequence[memoryview]) -> Payload:
+    """Returns a payload that needs no file. That takes more copies, so it should be small."""
+    text = pickle.dumps((message, [buffer.nbytes for buffer in buffers], []), 5)
+    return Payload(b"".join([len(text).to_bytes(8, "little"), text, *buffers]))
+
+
+def _failure(step: str, side: str, error: BaseException) -> TravelError:
+    why = f"the {side} process {cause}" if (cause := shortage(error)) else repr(error)
+    return TravelError(
+        f"The values could not be {step}: {why}. The variables are as they were. "
+        "Free some memory or open files, or use fewer values in one cell or call."
+    )
+
+
+def _dropped() -> OSError:
+    """Returns the error for files that were lost on the way, as they are at our limit."""
+    return OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+
+def unpack(payload: Payload) -> Unpacked:
+    """Reads all of a payload, and closes it."""
     inline, offset = memoryview(payload.header)[8:], 0
 
     def take(size: int) -> memoryview:
@@ -122,16 +141,17 @@ def unpack(payload: Payload) -> tuple[Any, list[memoryview]]:
         return memoryview(mappings.map_writable(fd, size))
 
     try:
+        if not inline and not payload.fds:
+            raise _dropped()
         message, sizes, own = pickle.loads(take(int.from_bytes(payload.header[:8], "little")))
+        if len(payload.fds) < len(own):
+            raise _dropped()
         fds = {index: payload.fds[place] for place, index in enumerate(own)}
         return message, [
             own_file(fds[index], size) if index in fds else take(size)
             for index, size in enumerate(sizes)
         ]
     except (OSError, EOFError, IndexError, MemoryError, pickle.UnpicklingError) as error:
-        raise TravelError(
-            f"The values from the other process could not be read ({error!r}). The variables "
-            "are as they were. Free some memory or open files, and run it again."
-        ) from error
+        raise _failure("read", "receiving", error) from error
     finally:
         payload.close()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 
@@ -22,6 +23,15 @@ class Payload:
         """Closes the files."""
         while self.fds:
             os.close(self.fds.pop())
+
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """Closes the files if the block fails, as the payload will then never be sent."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
 
 
 def new_fd() -> int:

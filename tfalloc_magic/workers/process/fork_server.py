@@ -4,6 +4,7 @@ The template imports TensorFlow once and never starts CUDA, which would not surv
 worker has a lifeline to its owner, and is hung up on if that closes.
 """
 
+import errno
 import gc
 import os
 import signal
@@ -98,6 +99,8 @@ class ForkServer:
                 child.close()
 
     def _fork(self, fds: list[int]) -> None:
+        if not fds:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         child, template_pid = _Child(Channel(fds.pop()), new_fd()), os.getpid()
         try:
             with warnings.catch_warnings():

@@ -14,7 +14,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from tfalloc_magic import errors
@@ -24,13 +24,14 @@ from tfalloc_magic.frameworks.tensorflow import cap, xla_cache
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.shares.environment import MASK
 from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.transfer.codec.watchdog import Watchdog
 from tfalloc_magic.transfer.reducers import temporary_folders
 from tfalloc_magic.transfer.state import process_state
 from tfalloc_magic.transfer.sync import calls
 from tfalloc_magic.transfer.sync.link import WorkerLink
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import Channel, wait_for
-from tfalloc_magic.workers.interrupts import Interrupts, uninterrupted
+from tfalloc_magic.workers.interrupts import Interrupts, handling, uninterrupted
 from tfalloc_magic.workers.process import hangup, running, shutdown, suspending
 from tfalloc_magic.workers.process.streams import Streams
 
@@ -95,11 +96,15 @@ class Worker:
                 self._run_cell(request)
             case protocol.RunCall():
                 self._run_call(request)
-            case protocol.CollectFinal(only):
-                payload = self._link.send_final(only)
-                self.send(protocol.Values(payload, unfinished_work()))
-            case protocol.Collect(only):
-                self.send(protocol.Values(self._link.send_changes(only)))
+            case protocol.Preview():
+                with _watchdog():
+                    self.send(protocol.Forecast(unfinished_work(), *self._link.preview()))
+            case protocol.Collect():
+                self._collect(request)
+            case protocol.Committed(missed):
+                self._link.confirm(missed)
+            case protocol.Declined():
+                self._link.take_back()
             case protocol.Inspect() | protocol.CommEvent() if self.shell:
                 self._begin([])
                 self.send(protocol.Answer(self.shell.answer(request)))
@@ -166,13 +171,14 @@ class Worker:
 
     def _set_label(self, label: protocol.SetLabel) -> None:
         previous = self._label
-        self._label = Posting(
-            Label(
-                self._pid, label.role, self._owner, label.cell, label.release_at, label.waiting_for
-            )
+        entry = Label(
+            self._pid, label.role, self._owner, label.cell, label.release_at, label.waiting_for
         )
-        if previous:  # Only now, so that the monitor never finds the worker without one.
-            previous.withdraw()
+        # With no descriptor left, the old label stays. `Failed` would pass for another's answer.
+        with suppress(OSError):
+            self._label = Posting(entry)
+            if previous:  # Only now, so that the monitor never finds the worker without one.
+                previous.withdraw()
 
     def _prepare(self, devices: protocol.Devices | None) -> None:
         importlib.invalidate_caches()
@@ -204,7 +210,8 @@ class Worker:
 
     def _run_cell(self, cell: protocol.RunCell) -> None:
         assert self.shell is not None
-        notices = self._link.receive(cell.payload)
+        with _watchdog():
+            notices = self._link.receive(cell.payload)
         self.shell.enter(cell.context)
         variables = dict(os.environ)
         self._begin(notices)
@@ -214,8 +221,22 @@ class Worker:
         finished.late_variables = set_too_late(variables)
         self.send(finished)
 
+    def _collect(self, request: protocol.Collect) -> None:
+        only, final = request.only, isinstance(request, protocol.CollectFinal)
+        notices = [
+            f"out={name}: the cell has not made that variable, so all the others came back."
+            for name in self._link.unknown(only or ())
+        ]
+        unfinished = unfinished_work() if final else []
+        refusal = self._link.take_back(request.refusal) if request.refusal else None
+        send = self._link.send_final if final else self._link.send_changes
+        with _watchdog():
+            payload = send(None if notices else only, refusal)
+        self.send(protocol.Values(payload, unfinished, notices))
+
     def _run_call(self, call: protocol.RunCall) -> None:
-        function, args, kwargs = calls.unpack_call(call.payload)
+        with _watchdog():
+            function, args, kwargs = calls.unpack_call(call.payload)
         if self.shell:
             self.shell.enter(call.context)
         running.function = function
@@ -233,13 +254,19 @@ class Worker:
         if self.shell:
             self.shell.show_figures()
         self.send(protocol.Finished(None if error is None else running.report(error)))
-        payload = calls.pack_result(value) if error is None else calls.pack_error(error)
+        with _watchdog():
+            payload = calls.pack_result(value) if error is None else calls.pack_error(error)
         self.send(protocol.Values(payload))
 
     def _exit_if_forked(self) -> None:
         """Ends a child that the user's code forked and let run to the end."""
         if os.getpid() != self._pid:
             os._exit(0)
+
+
+def _watchdog() -> AbstractContextManager[None]:
+    """Lets the owner's nudges free a transfer that is stuck."""
+    return handling(protocol.NUDGE, Watchdog().look)
 
 
 def _set_variables(variables: Mapping[str, str | None]) -> None:
