@@ -20,7 +20,7 @@ TENSORFLOW = """
     weights = tf.range(4.0) + 1
 """
 TORCH = """
-    import numpy as np, torch
+    import torch
     torch.manual_seed(0)
     layers = torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Dropout(0.1), torch.nn.Linear(64, 1)
     model = torch.nn.Sequential(*layers).cuda()
@@ -33,7 +33,9 @@ TORCH = """
     weights = torch.arange(4.0, device="cuda") + 1
 """
 JAX = """
-    import numpy as np, jax, jax.numpy as jnp
+    import os, jax, jax.numpy as jnp
+    # Autotuning picks kernels by timing them, so that two ordinary runs could differ.
+    os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
     state = [jax.random.key(0), jnp.zeros(32)]
     @jax.jit
     def update(key, w):
@@ -47,7 +49,7 @@ JAX = """
     weights = jnp.arange(4.0) + 1
 """
 CUPY = """
-    import numpy as np, cupy
+    import cupy
     cupy.random.seed(0)
     w = cupy.zeros(32)
     def step():

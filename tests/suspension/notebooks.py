@@ -9,10 +9,18 @@ from tests.support.simulator import CHECKPOINTED
 STATE = b"weights"
 READ = read(len(STATE))
 """Reads the state through the driver alone, as compiled code does."""
+CALLBACKS = """
+import gc, os
+def _xla_gc_callback(*_): pass
+def _at_fork(): pass
+gc.callbacks.append(_xla_gc_callback); os.register_at_fork(before=_at_fork)
+"""
+"""What JAX leaves in a process, and TensorFlow too if JAX is installed."""
 # A function counts as a framework's if its module has a framework's name.
 FRAMEWORK = f"""
 framework = {{**globals(), "__name__": "keras.stand_in"}}
 exec({f"def predict(): return {READ}"!r}, framework)
+exec({CALLBACKS!r}, framework)
 predict = framework.pop("predict"); del framework
 """
 """Defines `predict()`, which reads the state from within a framework's Python."""

@@ -18,7 +18,9 @@ def test_it_leaves_the_gpu_after_each_cell_and_comes_back_only_for_the_gpu(new_n
     notebook = new_notebook("suspend=now")
     assert notebook.suspended and notebook.machine.usage(0) == {}
     steps = driver.steps(notebook.pid)
-    result = notebook.ok("import os, time\n!echo shell\ntime.sleep(0.2); sum(range(9))")
+    result = notebook.ok(
+        "import gc, os, time\n!echo shell\ngc.collect(); time.sleep(0.2); sum(range(9))"
+    )
     assert (result.stdout.strip(), result.stderr, result.value) == ("shell", "", "36")
     assert notebook.reply_to(notebook.client.complete("predi"))["matches"] == ["predict"]
     assert "predict" in str(notebook.reply_to(notebook.client.inspect("predict"))["data"])
@@ -93,7 +95,7 @@ def test_work_in_the_background_comes_first_and_may_wake_it(new_notebook, tmp_pa
     notebook.ok("%tfalloc suspend=now")
     assert not notebook.suspended
     for count in (1, 2):
-        notebook.ok("%tfalloc suspend")
+        assert "at work: thread" in notebook.ok("%tfalloc suspend").stdout
         assert notebook.suspended
         (tmp_path / "go").write_text("")
         wait_until((tmp_path / f"done{count}").exists)

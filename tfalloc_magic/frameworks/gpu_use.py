@@ -4,6 +4,7 @@ A suspended process resumes before it runs such code. A wrong answer is harmless
 resumes without need, or a moment later, when a thread gets stuck in the driver.
 """
 
+import re
 from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
@@ -14,8 +15,11 @@ _PACKAGES = {"tensorflow", "keras", "tf_keras", "torch", "triton", "jax", "jaxli
 # Their functions and operators are compiled, so a call need not run any Python of theirs.
 _COMPILED = {"torch", "jax", "jaxlib", "cupy"}
 
-# What Python itself calls on any object, and what asks only about a value's type or an option.
-_HARMLESS_FUNCTIONS = {"__del__", "__instancecheck__", "__subclasscheck__", "__subclasshook__"}
+# What Python calls by itself: on any object, at a fork (as for `!ls`), or to collect garbage.
+_HARMLESS_FUNCTIONS = re.compile(
+    r"__(del|instancecheck|subclasscheck|subclasshook)__|(at|after|before)_?fork|gc_callback"
+)
+# What asks only about a value's type or an option.
 _HARMLESS_CALLERS = (
     *("matplotlib", "weakref", "_weakrefset", "inspect", "logging", "jedi"),
     *("tfalloc_magic.frameworks.tensorflow.state", "tfalloc_magic.frameworks.tensorflow._compat"),
@@ -33,7 +37,8 @@ def may_use_gpu(frame: FrameType) -> bool:
     caller: FrameType | None = frame
     while caller:
         module = str(caller.f_globals.get("__name__"))
-        if caller.f_code.co_name in _HARMLESS_FUNCTIONS or module.startswith(_HARMLESS_CALLERS):
+        function = caller.f_code.co_name
+        if _HARMLESS_FUNCTIONS.search(function) or module.startswith(_HARMLESS_CALLERS):
             return False
         if module == "__main__":
             break

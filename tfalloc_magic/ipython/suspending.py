@@ -35,6 +35,7 @@ class _Requests:
         self._attached, shell = True, running_shell()
         for event in ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell"):
             shell.events.register(event, getattr(self, event))
+        _prepare_exit()
         if shell.displayhook.exec_result is not None:
             policy.begin_request()
             policy.suspender.in_cell = True
@@ -62,7 +63,7 @@ _requests = _Requests()
 def follow_settings(settings: Settings) -> None:
     """Applies `suspend` and `wait` to this kernel."""
     _requests.attach()
-    policy.suspender.wait, policy.on_suspend = settings.wait, _prepare_exit
+    policy.suspender.wait = settings.wait
     policy.follow(settings.suspend)
 
 
@@ -84,7 +85,6 @@ def suspend_now() -> str:
     The sidebar calls this too, also in a kernel that has never loaded the extension.
     """
     _requests.attach()
-    policy.on_suspend = _prepare_exit
     line = kept_worker("suspend")
     if line and not (policy.suspended or cuda.contexts()):
         this_process.hold.replace_reservations([])  # It was held for the worker.
@@ -99,16 +99,16 @@ def resume_now() -> str:
 
 
 def _prepare_exit() -> None:
-    """Makes `_exit_while_suspended` the latest exit handler, and so the first to run."""
-    atexit.unregister(_exit_while_suspended)
-    if policy.suspended:
-        atexit.register(_exit_while_suspended)
+    """Makes `_on_exit` the latest exit handler, and so the first to run."""
+    atexit.unregister(_on_exit)
+    atexit.register(_on_exit)
 
 
-def _exit_while_suspended() -> None:
-    """Ends the process as a worker ends. Python's own ending would call into the driver."""
+def _on_exit() -> None:
+    """Ends a suspended process as a worker ends. Python's own ending would call into the driver."""
+    policy.follow("off")
     if policy.suspended:
-        atexit.unregister(_exit_while_suspended)
+        atexit.unregister(_on_exit)
         policy.suspender.stop_resuming()
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_EXIT_PATIENCE)

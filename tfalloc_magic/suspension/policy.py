@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 
 from tfalloc_magic.activity import unfinished_work
@@ -32,7 +31,6 @@ class Policy:
 
     def __init__(self) -> None:
         self.suspender = Suspender()
-        self.on_suspend: Callable[[], None] = lambda: None
         self._setting: float | str = "off"
         self._requests = 0
         """How many are being served."""
@@ -76,6 +74,9 @@ class Policy:
         """Starts the idle time at the end of a cell, and suspends at once under `suspend=now`."""
         self.restart_idle_time()
         self._look(settled=True)
+        if self._setting == "now":  # The timer may have begun first. It reports a refusal too.
+            with suppress(SuspendError):
+                self.suspender.await_suspend()
 
     def suspend(self) -> str:
         """Suspends now, whatever the setting, and returns the line to show."""
@@ -90,8 +91,12 @@ class Policy:
                 self._await_suspend()
             except SuspendError as error:
                 raise SuspendError(_explain(error)) from None
+        work = unfinished_work()
         size = format_size(self.suspender.size)
-        return f"Suspended: {size} has left the GPU, until some code needs it again."
+        line = f"Suspended: {size} has left the GPU, until some code needs it again."
+        if not self.suspended:
+            line = "It was suspended, but something needed the GPU again at once."
+        return f"{line} Still at work: {', '.join(work)}." if work else line
 
     def resume(self) -> str:
         """Resumes now, and returns the line to show if it has printed none."""
@@ -163,7 +168,6 @@ class Policy:
 
     def _await_suspend(self) -> None:
         self.suspender.await_suspend()
-        self.on_suspend()
         self._offer([])
 
     def _offer(self, uuids: list[str]) -> None:

@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from importlib.util import find_spec
@@ -56,6 +57,7 @@ class Suspender:
         """For a worker, its kernel."""
         self.wait: float | None = None
         """The setting of that name."""
+        self.on_suspend: Callable[[], None] = lambda: None
         self.resumed_at = 0.0
         self.in_cell = False
         """Whether the user is waiting for a cell, as opposed to a completion or the like."""
@@ -188,6 +190,7 @@ class Suspender:
                 self._may_probe.set()
                 self._link.send(messages.Busy(self._busy))
                 self._describe_threads()
+                self.on_suspend()
             case messages.Ping():
                 self._describe_threads()
             case messages.Waiting(text):

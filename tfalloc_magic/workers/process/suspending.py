@@ -16,7 +16,7 @@ def answer(request: protocol.SetSuspend, send: Callable[[protocol.Message], None
     """Carries out the request. Returns the line to show, or whether the setting can work."""
     suspender = policy.suspender
     suspender.owner, suspender.wait = request.owner, request.settings.wait
-    policy.on_suspend = lambda: send(protocol.Suspended())
+    suspender.on_suspend = lambda: send(protocol.Suspended())
     if request.action == "suspend":
         return policy.suspend()
     if request.action == "resume":
