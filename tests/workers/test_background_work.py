@@ -1,10 +1,14 @@
 """No timer releases a worker under running work, and housekeeping holds no worker."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support.background import HOUSEKEEPING, PRELUDE, WORK, open_gate, prepare
 from tests.support.kernels import wait_until
 from tests.support.processes import PID, alive, waiting_for
+
+FIND = "tfalloc_magic.activity.unfinished_work()"
 
 
 @pytest.fixture
@@ -22,14 +26,18 @@ def start(kernel, folder, cell):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(
-    "name", ["thread on I/O", "process pool", "task", "Popen", "nohup", "%%bash --bg"]
-)
-def test_work_finishes_and_then_the_worker_is_released(bare_kernel, folder, name):
-    cell, phrase = WORK[name]
-    pid = start(bare_kernel, folder, cell)
-    wait_until(lambda: waiting_for(pid) or not alive(pid))
-    assert alive(pid) and wait_until(lambda: waiting_for(pid)).startswith(phrase)
+def test_work_finishes_and_then_the_worker_is_released(bare_kernel, folder):
+    pid = start(bare_kernel, folder, WORK["thread on I/O"][0])
+    assert wait_until(lambda: waiting_for(pid)) == "thread train"
+    for name in ("Popen", "task", "nohup", "process pool", "%%bash --bg"):
+        bare_kernel.ok("%tfalloc idle=1h")
+        open_gate(folder)
+        wait_until(lambda: bare_kernel.ok(FIND).value == "[]")
+        cell, phrase = WORK[name]
+        bare_kernel.ok(cell)
+        bare_kernel.ok("%tfalloc idle=0.1s")
+        wait_until(lambda: waiting_for(pid) or not alive(pid))
+        assert alive(pid) and wait_until(lambda: waiting_for(pid)).startswith(phrase), name
     open_gate(folder)
     wait_until(lambda: not alive(pid))
     assert "still running" not in bare_kernel.ok("pass").text
@@ -37,10 +45,13 @@ def test_work_finishes_and_then_the_worker_is_released(bare_kernel, folder, name
 
 @pytest.mark.core
 def test_housekeeping_holds_no_worker(bare_kernel, folder):
-    pid = start(bare_kernel, folder, HOUSEKEEPING)
+    cell = "lock = mp.get_context('spawn').Lock(); os.symlink(lock._semlock.name[1:], 'lock')"
+    pid = start(bare_kernel, folder, HOUSEKEEPING + cell)
     wait_until(lambda: not alive(pid))
     text = bare_kernel.ok("pass").text
     assert "still running" not in text and "killed" not in text
+    assert not Path(f"/dev/shm/sem.{(folder / 'lock').readlink()}").exists()
+    assert "leaked" not in text
 
 
 def test_tensorflows_and_tensorboards_threads_hold_no_worker(kernel, folder):

@@ -8,6 +8,7 @@ takes longer than `supervisor.HANGUP_GRACE`.
 import os
 import select
 import signal
+from contextlib import suppress
 from typing import NoReturn
 
 from tfalloc_magic.workers import protocol
@@ -47,7 +48,8 @@ def _discard_unread_output() -> None:
     for fd in (1, 2):
         poll.register(fd, 0)  # Errors are always reported.
     for fd, _ in poll.poll(0):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+        with suppress(OSError):  # Out of descriptors.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
 
 
 def _die() -> NoReturn:

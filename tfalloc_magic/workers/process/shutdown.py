@@ -66,6 +66,8 @@ def run_exit_handlers() -> None:
             _call("flush", writers)  # What wraps them, and then what they wrap.
             _call("close", archives)
             _call("flush", writers)
+    if multiprocessing:  # The rest of that handler, which frees named semaphores in /dev/shm.
+        multiprocessing._run_finalizers(0)
 
 
 def flush_writers() -> None:
