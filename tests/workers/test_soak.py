@@ -158,7 +158,8 @@ class Soak:
         self.end(running)
         before, told = self.count, "as they were" in running.error
         self.check(fault, may_be_lost=told or "done" not in running.stdout)
-        assert self.count > before or running.error, f"{fault}: a silent failure"
+        if not fault.startswith("interrupt"):  # One that lands in IPython itself shows no error.
+            assert self.count > before or running.error, f"{fault}: a silent failure"
         assert not (told and self.count > before), f"{fault}: a false report"
         if told and fault.startswith("interrupt") and "done" in running.stdout:
             assert "Interrupt again" in running.stderr, f"{fault}: lost without a warning"
