@@ -18,8 +18,8 @@ from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.workers.calls import Call, run_call
 from tfalloc_magic.workers.console import Console
 from tfalloc_magic.workers.interrupts import Interrupts
+from tfalloc_magic.workers.message_parts import CellContext
 from tfalloc_magic.workers.process import running
-from tfalloc_magic.workers.protocol import CellContext
 from tfalloc_magic.workers.shell_state import KernelShellState
 from tfalloc_magic.workers.sweep import Sweep, cancel_sweeps
 

@@ -23,6 +23,7 @@ from tfalloc_magic.transfer.wire.payload import Payload
 from tfalloc_magic.workers import exit_reasons, protocol, release_notices, suspending
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.manager import WorkerManager
+from tfalloc_magic.workers.message_parts import ErrorReport
 from tfalloc_magic.workers.request import PendingRequest, Stopped
 from tfalloc_magic.workers.session import WorkerSession
 from tfalloc_magic.workers.shell_state import KernelShellState
@@ -203,9 +204,7 @@ def _too_late(name: str) -> str:
     )
 
 
-def _raise_if_failed(
-    error: protocol.ErrorReport | None, request: PendingRequest, relay: Relay
-) -> None:
+def _raise_if_failed(error: ErrorReport | None, request: PendingRequest, relay: Relay) -> None:
     """Raises the cell's error, timeout or interrupt, so that it is shown once and stops Run All."""
     if request.timed_out:
         timeout = request.timeout_error("was interrupted. What it had done so far is kept")

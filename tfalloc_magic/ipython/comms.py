@@ -12,7 +12,8 @@ from typing import Any
 import comm
 
 from tfalloc_magic.ipython_compat.widgets import Mirror
-from tfalloc_magic.workers.protocol import CommEvent, Published, as_plain_data
+from tfalloc_magic.workers.message_parts import as_plain_data
+from tfalloc_magic.workers.protocol import CommEvent, Published
 
 _mirrors: dict[str, Mirror] = {}
 

@@ -19,7 +19,8 @@ from tfalloc_magic.ipython_compat.running_cell import running_cell
 from tfalloc_magic.notices import say
 from tfalloc_magic.private_names import optional
 from tfalloc_magic.shares.process import this_process
-from tfalloc_magic.workers.protocol import Inspect, as_plain_data
+from tfalloc_magic.workers.message_parts import as_plain_data
+from tfalloc_magic.workers.protocol import Inspect
 from tfalloc_magic.workers.request import Stopped
 from tfalloc_magic.workers.shell_state import line_magic
 

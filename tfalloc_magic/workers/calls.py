@@ -13,6 +13,7 @@ from tfalloc_magic.workers.handle import Listener
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.launchers.launch import launch
 from tfalloc_magic.workers.launchers.slurm.folder import SharedFiles
+from tfalloc_magic.workers.message_parts import CellContext, ErrorReport
 from tfalloc_magic.workers.request import PendingRequest, Stopped
 
 
@@ -24,7 +25,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     settings: Settings
-    context: protocol.CellContext
+    context: CellContext
     role: Role = "worker"
     buffers: SharedBuffers | None = None
     files: SharedFiles | None = None
@@ -55,9 +56,7 @@ def run_call(call: Call, listener: Listener, interrupts: Interrupts) -> Any:
     return outcome
 
 
-def _exchange(
-    call: Call, request: PendingRequest
-) -> tuple[protocol.ErrorReport | None, Any, list[str]]:
+def _exchange(call: Call, request: PendingRequest) -> tuple[ErrorReport | None, Any, list[str]]:
     """Runs the call. Returns the report of its error if any, the result or error, and notices."""
     handle, listener = request.handle, request.listener
     listener.on_ready(handle)

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.shares.limits import thread_failure_advice
 from tfalloc_magic.shares.plan import Plan
-from tfalloc_magic.workers.protocol import ErrorReport, Exited
+from tfalloc_magic.workers.message_parts import ErrorReport
+from tfalloc_magic.workers.protocol import Exited
 
 _CAUSES = {
     "SIGKILL": "Most likely the host ran out of memory, or someone killed it. "

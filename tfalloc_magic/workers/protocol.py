@@ -20,29 +20,23 @@ A worker sends `Hello` first, and `Failed` in place of an answer that it cannot 
 may send `Published`, `Prompt`, `RunMagic`, `ReleaseWanted` or `Suspended`.
 
 Messages are pickled. The two ends may have different libraries and versions of Python, so a field
-holds only built-in types and this package's own: see `as_plain_data`.
+holds only built-in types and this package's own: see `message_parts.as_plain_data`.
 """
 
-import json
 import signal
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from uuid import uuid4
 
 from tfalloc_magic.errors import TfallocError
-from tfalloc_magic.frontend import Frontend
 from tfalloc_magic.gpus.registry import Role
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.transfer.wire.payload import Payload
+from tfalloc_magic.workers.message_parts import CellContext, Devices, ErrorReport, ShellState
 
 NUDGE = signal.SIGWINCH
 """Has a worker's `Watchdog` look at its transfer. Any other process in its group ignores this."""
-
-
-def as_plain_data(value: Any) -> Any:
-    """Returns a copy of another library's data that is made of built-in types alone."""
-    return json.loads(json.dumps(value, default=lambda v: [*v] if type(v) is set else str(v)))
 
 
 class Message:
@@ -52,71 +46,6 @@ class Message:
     def fds(self) -> list[int]:
         """The descriptors that go with it. It owns them until it is posted."""
         return []
-
-
-# Records within messages
-
-
-@dataclass
-class TemplateOptions:
-    """What a template is started with, on its command line."""
-
-    owner: int
-    control: int
-    """The descriptor of its end of the control channel."""
-    frontend: Frontend
-    sys_path: list[str] | None
-    """None for another interpreter, which keeps its own."""
-    site: str | None
-    """The folder that `path=` names."""
-    idle_limit: float
-
-
-@dataclass(frozen=True)
-class Devices:
-    """What a worker cannot change once it has listed its GPUs."""
-
-    mask: str | None
-    hardware: str
-    """The models of the GPUs, by which compiled programs are cached."""
-
-
-@dataclass
-class ShellState:
-    """How an IPython shell is set up or, on the way back, what a cell changed in that."""
-
-    magics: list[tuple[str, str]]
-    """The name and line of each magic to replay."""
-    options: dict[str, Any]
-    compiler_flags: int
-    """The `from __future__` imports."""
-    cell_numbers: dict[str, int]
-    inline_backend: dict[str, Any] = field(default_factory=dict)
-    history: list[str] | None = None
-    """None if the cell does not read it."""
-    own_magics: list[tuple[str, str, str]] = field(default_factory=list)
-    """The kind, name and variable of each of the notebook's own magics that the cell uses."""
-
-
-@dataclass
-class CellContext:
-    """The cell on whose behalf a worker runs code."""
-
-    count: int = 0
-    parent: dict[str, Any] = field(default_factory=dict)
-    """Jupyter's request. An Output widget captures by its id."""
-    shell: ShellState | None = None
-    """None where nothing is displayed: in a script, and in a task of a sweep."""
-
-
-@dataclass
-class ErrorReport:
-    """An error in the user's code."""
-
-    name: str
-    text: str
-    traceback: list[str] | None = None
-    """As IPython formatted it. None for a call, and for a UsageError, which shows none."""
 
 
 @dataclass

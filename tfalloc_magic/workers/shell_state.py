@@ -8,7 +8,7 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
 from tfalloc_magic.ipython_compat.names import cell_numbers
-from tfalloc_magic.workers.protocol import CellContext, ShellState, as_plain_data
+from tfalloc_magic.workers.message_parts import CellContext, ShellState, as_plain_data
 
 KERNEL_MAGICS = {"tfalloc": "tfalloc_magic", "tensorboard": "tensorboard"}
 """The magics that a worker hands to the kernel, with their extensions. They outlive a cell."""

@@ -18,6 +18,7 @@ from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.launchers.handshake import await_ready
 from tfalloc_magic.workers.launchers.local_handle import LocalHandle
 from tfalloc_magic.workers.launchers.templates import TemplateKey, environment_for, template_for
+from tfalloc_magic.workers.message_parts import Devices
 
 _TRIES = 3
 _GAVE_UP = (1, 2)
@@ -54,7 +55,7 @@ def _fork(key: TemplateKey, settings: Settings, plan: Plan) -> LocalHandle:
     """Takes a worker from the template, and sends it `Start`."""
     wanted = environment_for(settings)
     hardware = ",".join(sorted({grant.name for grant in plan.grants}))
-    devices = protocol.Devices(wanted.get(MASK) if plan.mask is None else plan.mask, hardware)
+    devices = Devices(wanted.get(MASK) if plan.mask is None else plan.mask, hardware)
     surroundings = _working_folder(), [str(word) for word in sys.argv], _umask(), key.sys_path()
     with template_for(key, settings) as template:
         handle = template.take(devices)

@@ -26,6 +26,7 @@ from tfalloc_magic.transfer.wire.payload import new_fd
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import channel_pair, close_all
 from tfalloc_magic.workers.launchers.local_handle import LocalHandle
+from tfalloc_magic.workers.message_parts import Devices, TemplateOptions
 
 _MAX_TEMPLATES = 3
 _IDLE_LIMIT = 600.0
@@ -83,7 +84,7 @@ class Template:
         self.environment = environment
         self.used = False
         self._spare: LocalHandle | None = None
-        self._spare_devices: protocol.Devices | None = None
+        self._spare_devices: Devices | None = None
         self._lock = threading.RLock()
         self._ended = threading.Event()
         self._exit = protocol.Exited(None)
@@ -96,9 +97,7 @@ class Template:
             # Without the working folder, whose files could shadow a module of the template's.
             path = key.sys_path() and [entry for entry in key.sys_path() or () if entry]
             idle = float(os.environ.get("_TFALLOC_TEMPLATE_IDLE", _IDLE_LIMIT))
-            options = protocol.TemplateOptions(
-                os.getpid(), control, key.frontend, path, key.site, idle
-            )
+            options = TemplateOptions(os.getpid(), control, key.frontend, path, key.site, idle)
             needs = _NEEDS if key.frontend == "script" else [*_NEEDS, "ipykernel"]
             supervisor = subprocess.Popen(
                 boot_command(key.python, "workers.process.template", asdict(options), needs),
@@ -167,7 +166,7 @@ class Template:
             close_all(theirs)
         return LocalHandle(channel, lifeline, pipes, self._exit_event)
 
-    def take(self, devices: protocol.Devices) -> LocalHandle:
+    def take(self, devices: Devices) -> LocalHandle:
         """Returns the spare, if it can still use these devices, or else a new fork."""
         with self._lock:
             if self._spare_devices not in (None, devices):
@@ -177,7 +176,7 @@ class Template:
             self.used = True
             return handle
 
-    def make_spare(self, devices: protocol.Devices | None = None) -> None:
+    def make_spare(self, devices: Devices | None = None) -> None:
         """Forks a worker for the next cell. Given the `devices`, it lists them now."""
         with self._lock, suppress(OSError):
             if not self._spare and self.usable:

@@ -20,6 +20,7 @@ from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.transfer.wire.payload import new_fd
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import Channel, close_all, wait_for
+from tfalloc_magic.workers.message_parts import TemplateOptions
 from tfalloc_magic.workers.process import descendants, hangup, supervisor
 from tfalloc_magic.workers.process.preload import preload
 
@@ -41,7 +42,7 @@ class _Child:
 class ForkServer:
     """The template's loop. It has one thread, as a fork copies no others."""
 
-    def __init__(self, options: protocol.TemplateOptions) -> None:
+    def __init__(self, options: TemplateOptions) -> None:
         self._label = Posting(Label(os.getpid(), "template", options.owner))
         self._control = Channel(options.control)
         self._idle_limit = options.idle_limit

@@ -7,9 +7,9 @@ from importlib import import_module
 
 from tfalloc_magic.frameworks import lifecycle
 from tfalloc_magic.frameworks.tensorflow.template import import_tensorflow
+from tfalloc_magic.workers.message_parts import TemplateOptions
 from tfalloc_magic.workers.process.streams import open_streams
 from tfalloc_magic.workers.process.worker import Worker
-from tfalloc_magic.workers.protocol import TemplateOptions
 
 # Imported lazily by their users, and so again in every worker unless they are loaded here.
 _LAZY = ["numpy.random", "tblib.pickling_support"]

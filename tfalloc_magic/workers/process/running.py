@@ -1,6 +1,6 @@
 """Holds what the rest of the package needs to know about the user's code in this worker."""
 
-from tfalloc_magic.workers.protocol import ErrorReport, as_plain_data
+from tfalloc_magic.workers.message_parts import ErrorReport, as_plain_data
 
 function: object = None
 """The function that this worker was started to call."""

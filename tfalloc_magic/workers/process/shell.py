@@ -32,6 +32,7 @@ from tfalloc_magic.frontend import Frontend
 from tfalloc_magic.ipython_compat.shell import QuietShell
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.interrupts import Interrupts
+from tfalloc_magic.workers.message_parts import CellContext, as_plain_data
 from tfalloc_magic.workers.process import running
 from tfalloc_magic.workers.shell_state import KERNEL_MAGICS, WorkerShellState
 
@@ -140,7 +141,7 @@ class Shell:
         heading, self._heading = self._heading, ""
         return [heading, *lines] if heading else lines
 
-    def enter(self, context: protocol.CellContext) -> None:
+    def enter(self, context: CellContext) -> None:
         """Makes what runs next a part of the kernel's current cell."""
         if context.shell is None:
             return
@@ -167,10 +168,10 @@ class Shell:
             error = result.error_before_exec or result.error_in_exec
             assert error is not None
             lines = withheld.pop()[1] if withheld else [f"{type(error).__name__}: {error}"]
-            report = running.report(error, protocol.as_plain_data(lines))
+            report = running.report(error, as_plain_data(lines))
         for earlier in withheld:
             shell.show_withheld(*earlier)
-        actions = protocol.as_plain_data(shell.payload_manager.read_payload())
+        actions = as_plain_data(shell.payload_manager.read_payload())
         shell.payload_manager.clear_payload()
         return protocol.CellFinished(report, actions, self._state.changes()), result.result
 
@@ -217,7 +218,7 @@ class Shell:
                 return None
 
         with suppress(KeyboardInterrupt):
-            return protocol.as_plain_data(self._on_loop(handle))
+            return as_plain_data(self._on_loop(handle))
         return None
 
     def _on_loop(self, work: Callable[[], Awaitable[Any]]) -> Any:

@@ -18,8 +18,8 @@ def main(**options: Any) -> NoReturn:
     descendants.become_subreaper()
 
     # Imported after the fork, so that the supervisor stays small.
+    from tfalloc_magic.workers.message_parts import TemplateOptions
     from tfalloc_magic.workers.process.fork_server import ForkServer
-    from tfalloc_magic.workers.protocol import TemplateOptions
 
     server = ForkServer(TemplateOptions(**options))
     server.serve()

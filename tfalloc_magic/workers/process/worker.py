@@ -32,6 +32,7 @@ from tfalloc_magic.transfer.sync.link import WorkerLink
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import Channel, wait_for
 from tfalloc_magic.workers.interrupts import Interrupts, handling, uninterrupted
+from tfalloc_magic.workers.message_parts import Devices
 from tfalloc_magic.workers.process import hangup, running, shutdown, suspending
 from tfalloc_magic.workers.process.streams import Streams
 
@@ -180,7 +181,7 @@ class Worker:
             if previous:  # Only now, so that the monitor never finds the worker without one.
                 previous.withdraw()
 
-    def _prepare(self, devices: protocol.Devices | None) -> None:
+    def _prepare(self, devices: Devices | None) -> None:
         importlib.invalidate_caches()
         process_state.capture_for_call()  # A fork copies each page that it first touches.
         if devices:
