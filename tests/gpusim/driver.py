@@ -9,6 +9,8 @@ from tests.support.kernels import environment, wait_until
 NOT_SUPPORTED, NO_PERMISSION, NOT_LOADED, LOST, MISMATCH = 3, 4, 9, 15, 18
 CUDA_OUT_OF_MEMORY, CUDA_NO_DEVICE, CUDA_OPERATING_SYSTEM = 2, 100, 304
 CUDA_ILLEGAL_STATE, CUDA_NOT_SUPPORTED, CUDA_MISMATCH = 401, 801, 803
+LIBRARY_NOT_FOUND = 12
+PROHIBITED, EXCLUSIVE = 2, 3
 ANY = -1
 
 CAN_SUSPEND = {"GPUSIM_DRIVER": "570"}
@@ -138,6 +140,26 @@ class Driver:
     def version(self, major):
         """Changes the driver's version. Below 570 it has CUDA 12.5 and cannot checkpoint."""
         self.fail("version", major)
+
+    def entry_size(self, size):
+        """Spaces the entries of process lists this many bytes apart. Early 535 has 32."""
+        self.fail("entry", size)
+
+    def compute_mode(self, mode, card=ANY):
+        self.fail("mode", mode, card)
+
+    def mps_server(self, pid):
+        """Makes a pid of `others` the MPS server, which lets clients onto an exclusive GPU."""
+        self.fail("mps", pid)
+
+    def integrate(self):
+        """Makes the GPUs share the host's memory, for which NVML has no figures, as on a GB10."""
+        self.fail("integrated", 1)
+        self.fail("nvmlDeviceGetMemoryInfo")
+
+    def without_nvml(self):
+        """Makes NVML's bindings report that there is no library, while CUDA works."""
+        self.fail("nvmlInit", LIBRARY_NOT_FOUND)
 
     def state(self, pid):
         """Returns the checkpoint state of a process: see `Machine.state`."""

@@ -7,6 +7,9 @@ Users get these classes from `tfalloc_magic.snapshot()`, so their fields are pub
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
+
+ComputeMode = Literal["default", "exclusive", "prohibited"]
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,12 @@ class Card:
     suspended: tuple[Process, ...] = ()
     """Suspended processes, which will need their ``share`` to resume. One that has begun to resume
     is in ``waiting`` or ``reserved`` instead."""
+    integrated: bool = False
+    """Whether its memory is the host's, as on a GB10. Then ``used`` includes the host's own use."""
+    compute_mode: ComputeMode = "default"
+    """How many processes may compute on it: any number, one, or none."""
+    compute_pids: tuple[int, ...] = ()
+    """The processes that compute on it, as opposed to those that only draw."""
 
     @property
     def unattributed(self) -> int | None:
@@ -105,6 +114,20 @@ class Host:
 
 
 @dataclass(frozen=True)
+class SlurmWorker:
+    """A worker that a process on this machine has asked Slurm for."""
+
+    process: Process
+    """The local process that runs its srun, with the worker's role and ``memory`` on the node."""
+    job: str | None
+    state: str
+    """queued, starting or running."""
+    node: str | None = None
+    reason: str | None = None
+    """Slurm's reason why it is queued."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """The machine's GPUs and host memory at one moment."""
 
@@ -115,3 +138,4 @@ class Snapshot:
     """The driver's version."""
     host: Host | None = None
     time: float = field(default_factory=time.time, compare=False)
+    slurm_workers: tuple[SlurmWorker, ...] = ()

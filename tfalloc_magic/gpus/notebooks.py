@@ -2,7 +2,7 @@
 
 A kernel's environment names its notebook as it was called at the start, which is often
 Untitled.ipynb. So the server keeps the present path in a file beside the kernel's connection
-file, in the user's private runtime folder.
+file, in the user's private runtime folder. Under VS Code, which has no server, the kernel does.
 """
 
 import contextlib
@@ -10,20 +10,22 @@ import os
 from collections.abc import Mapping
 
 _SUFFIX = ".notebook"
+# Windows has neither flag, and its folders hold no pipes.
+_NONBLOCK, _NOFOLLOW = getattr(os, "O_NONBLOCK", 0), getattr(os, "O_NOFOLLOW", 0)
 
 
 def path_of(connection_file: str) -> str | None:
     """Returns the path that a server has published for the kernel with this connection file."""
     try:
         # Without O_NONBLOCK, a pipe of that name would stop every view.
-        with open(os.open(connection_file + _SUFFIX, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(os.open(connection_file + _SUFFIX, os.O_RDONLY | _NONBLOCK), "rb") as file:
             return (file.read(4096) or b"").decode(errors="replace") or None
     except OSError:
         return None
 
 
 class Publisher:
-    """The writer of one server's files, which also removes those of kernels that have ended."""
+    """The writer of one process's files, which also removes those of kernels that have ended."""
 
     def __init__(self) -> None:
         self._written: dict[str, str] = {}
@@ -34,7 +36,7 @@ class Publisher:
             with contextlib.suppress(OSError):
                 os.unlink(connection_file + _SUFFIX)
         for connection_file, path in paths.items() - self._written.items():
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | _NOFOLLOW
             with (
                 contextlib.suppress(OSError),
                 open(os.open(connection_file + _SUFFIX, flags, 0o600), "wb") as file,

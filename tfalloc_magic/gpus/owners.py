@@ -8,7 +8,7 @@ from dataclasses import replace
 import psutil
 
 from tfalloc_magic.gpus import notebooks, registry
-from tfalloc_magic.gpus.model import Card, Host, Process
+from tfalloc_magic.gpus.model import Card, Host, Process, SlurmWorker
 from tfalloc_magic.gpus.processes import ProcessInfo, ProcessTable, in_host_namespace
 
 # Why nothing is known about the owner of a pid, by the fields of `Process` that stay empty.
@@ -95,6 +95,29 @@ class Owners:
             memory.total - memory.available,
             tuple(process for process in named if process.host_memory),
         )
+
+    def slurm_workers(self) -> tuple[SlurmWorker, ...]:
+        """Returns the workers that processes here have on Slurm's nodes, or in its queue."""
+        return tuple(
+            self._name_slurm_worker(entry, info)
+            for entry in registry.read_slurm_jobs()
+            if (info := self._table.get(entry.pid))
+        )
+
+    def _name_slurm_worker(self, entry: registry.SlurmJob, info: ProcessInfo) -> SlurmWorker:
+        named = self._name(Process(entry.pid, entry.memory or None), None)
+        process = replace(
+            named,
+            role=entry.role,
+            kernel=named.kernel or info.parent,
+            cell=entry.cell or None,
+            release_at=entry.release_at or None,
+            host_memory=None,  # That of the local process says nothing about the worker.
+        )
+        job, detail = str(entry.job) if entry.job else None, entry.detail or None
+        if entry.state == "queued":
+            return SlurmWorker(process, job, entry.state, reason=detail)
+        return SlurmWorker(process, job, entry.state, node=detail)
 
     def _is_local(self, pid: int) -> bool:
         """Returns whether a pid from NVML means the process that has this pid here.

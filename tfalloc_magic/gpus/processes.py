@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -77,11 +78,18 @@ def _command_words(pid: int) -> list[str]:
     return _ask(lambda: psutil.Process(pid).cmdline()) or []
 
 
+def _is_ours(process: psutil.Process) -> bool:
+    """Returns whether a process runs as this user."""
+    if hasattr(os, "getuid"):
+        return process.uids().real == os.getuid()
+    return process.username() == psutil.Process().username()  # Windows has no uids.
+
+
 def _inspect(process: psutil.Process) -> ProcessInfo:
     """Reads what there is to know about a process, which is the slow part of a snapshot."""
     with process.oneshot():
         words = _ask(process.cmdline) or []
-        is_ours = _ask(lambda: process.uids().real) == os.getuid()
+        is_ours = _ask(lambda: _is_ours(process)) or False
         # Another user's process is shown by its program's name alone. Arguments can hold secrets,
         # and a process can write them even into the first word of its command.
         command = " ".join(words) if is_ours and words else _ask(process.name)
@@ -104,7 +112,8 @@ def _inspect(process: psutil.Process) -> ProcessInfo:
 @functools.cache
 def in_host_namespace() -> bool:
     """Returns whether this process sees the host's pids, as it does outside a container."""
-    return _ask(lambda: os.readlink("/proc/self/ns/pid")) == _HOST_PID_NAMESPACE
+    namespace = _ask(lambda: os.readlink("/proc/self/ns/pid"))
+    return namespace == _HOST_PID_NAMESPACE or sys.platform != "linux"
 
 
 def _maps_driver(pid: int) -> bool:

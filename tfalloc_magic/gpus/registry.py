@@ -11,6 +11,7 @@ Users of different releases share a machine, so these names must never change:
     tfalloc1/L/.../TICKET/TEXT                           one with `waiting_for`, URL-quoted
     tfalloc1/RX/PID/SIZE/OWNER/TICKET/MARK/UUID          a `Reservation`; numbers are in base 36
                                                          and X is the initial of its state
+    tfalloc1/SX/PID/JOB/CELL/RELEASE_AT/MIB/TICKET/ROLE/TEXT    a `SlurmJob`, in the same way
     tfalloc1/turn                                        the lock that `turn` takes
 
 A reader skips a role or a state that it does not know, and whatever follows a label's ticket.
@@ -81,8 +82,28 @@ class Reservation:
     processes outside this container held when the share was granted."""
 
 
+@dataclass(frozen=True)
+class SlurmJob:
+    """An entry for a worker on a Slurm node, which cannot post to this machine's registry."""
+
+    pid: int
+    """The process here that runs its srun."""
+    state: str = "queued"
+    """queued, starting or running."""
+    job: int = 0
+    """Slurm's id for it; 0 until that is known."""
+    detail: str = ""
+    """While it is queued, Slurm's reason; afterwards, the node. It is cut to fit."""
+    role: Role = "worker"
+    cell: int = 0
+    release_at: int = 0
+    memory: int = 0
+    """The bytes that it holds on the node's GPUs, in whole MiB; 0 if that is not known."""
+
+
 _MAX_NAME_BYTES = 107
 _STATES = {"h": "held", "w": "waiting", "c": "chosen", "s": "suspended", "y": "yielding"}
+_JOB_STATES = {"q": "queued", "s": "starting", "r": "running"}
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -92,7 +113,8 @@ def _close_in_child() -> None:
         posted.close()
 
 
-os.register_at_fork(after_in_child=_close_in_child)
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 def _prefix() -> str:
@@ -116,7 +138,7 @@ def _quoted(text: str, room: int) -> str:
     return max((start for start in starts if len(start) <= room - 3), key=len, default="") + "..."
 
 
-def _name(entry: Label | Reservation) -> str:
+def _name(entry: Label | Reservation | SlurmJob) -> str:
     """Returns an entry as the name of a socket, without the prefix."""
     if isinstance(entry, Label):
         fields = f"{entry.pid}/{entry.role}/{entry.owner}/{entry.cell}/{entry.release_at}"
@@ -124,6 +146,10 @@ def _name(entry: Label | Reservation) -> str:
         name = f"L/{fields}/{_base36(new_ticket())}"
         room = _MAX_NAME_BYTES - len(f"{_prefix()}{name}/")
         return f"{name}/{_quoted(entry.waiting_for, room)}" if entry.waiting_for else name
+    if isinstance(entry, SlurmJob):
+        figures = entry.pid, entry.job, entry.cell, entry.release_at, entry.memory >> 20
+        name = f"S{entry.state[0]}/{'/'.join(map(_base36, (*figures, new_ticket())))}/{entry.role}/"
+        return name + _quoted(entry.detail, _MAX_NAME_BYTES - len(_prefix() + name))
     numbers = (entry.pid, entry.size, entry.owner, entry.ticket, entry.mark)
     return f"R{entry.state[0]}/{'/'.join(map(_base36, numbers))}/{entry.uuid}"
 
@@ -145,7 +171,7 @@ def _bind(name: str) -> socket.socket | None:
 class Posting:
     """An entry that is in the registry until it is withdrawn or this process ends."""
 
-    def __init__(self, entry: Label | Reservation) -> None:
+    def __init__(self, entry: Label | Reservation | SlurmJob) -> None:
         self.entry = entry
         self._socket = _bind(_name(entry))
 
@@ -191,13 +217,32 @@ def turn(patience: float = 1.0) -> Iterator[None]:
             lock.close()
 
 
-def read() -> tuple[list[Label], list[Reservation]]:
-    """Returns every label and reservation on this machine."""
+def _socket_table() -> str:
     try:
         with open("/proc/net/unix", encoding="ascii", errors="replace") as table:
-            text = table.read()
+            return table.read()
     except OSError:
-        return [], []
+        return ""
+
+
+def read_slurm_jobs() -> list[SlurmJob]:
+    """Returns the entry of every Slurm worker that was started from this machine."""
+    numbers, roles = "([0-9a-z]{1,13})/" * 6, "|".join(get_args(Role))
+    pattern = rf" @{re.escape(_prefix())}S([qsr])/{numbers}({roles})/(\S*)"
+    by_ticket = {}
+    for state, *figures, role, detail in re.findall(pattern, _socket_table()):
+        pid, job, cell, release_at, mib, ticket = (int(digits, 36) for digits in figures)
+        by_ticket[ticket] = SlurmJob(
+            pid, _JOB_STATES[state], job, unquote_plus(detail), role, cell, release_at, mib << 20
+        )
+    # A change is posted before its predecessor is withdrawn, so the later ticket wins.
+    latest = {entry.pid: entry for _, entry in sorted(by_ticket.items())}
+    return [latest[pid] for pid in sorted(latest)]
+
+
+def read() -> tuple[list[Label], list[Reservation]]:
+    """Returns every label and reservation on this machine."""
+    text = _socket_table()
     start, number = f" @{re.escape(_prefix())}", r"(\d{1,18})"
     roles = "|".join(get_args(Role))
     labels = [

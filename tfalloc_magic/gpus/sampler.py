@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import psutil
 
-from tfalloc_magic.gpus import nvml
+from tfalloc_magic.gpus import hardware
 from tfalloc_magic.gpus.model import Snapshot
 from tfalloc_magic.gpus.owners import Owners
 from tfalloc_magic.gpus.processes import ProcessTable
@@ -30,19 +30,20 @@ def snapshot() -> Snapshot:
 def snapshot_with(kernels: Mapping[int, str | None]) -> Snapshot:
     """Returns a snapshot for a server, whose `kernels` gives each kernel's notebook by its pid."""
     global _last_table
-    unnamed = nvml.read(sensors=True)
+    unnamed = hardware.read(sensors=True)
     table = ProcessTable(_last_table)
     owners = Owners(table, kernels)
     named = tuple(owners.name_card(card) for card in unnamed.cards)
     # Only with no GPU do the views list the host's kernels, which makes the search worth its cost.
     host = owners.host([] if named else table.find_kernels())
+    on_slurm = owners.slurm_workers()
     _last_table = table
-    return replace(unnamed, cards=named, host=host)
+    return replace(unnamed, cards=named, host=host, slurm_workers=on_slurm)
 
 
 def cards() -> Snapshot:
     """Returns a cheaper snapshot, with only the GPUs' memory and pids."""
-    return nvml.read(sensors=False)
+    return hardware.read(sensors=False)
 
 
 def memory_of(pids: Iterable[int]) -> int | None:
@@ -54,6 +55,9 @@ def memory_of(pids: Iterable[int]) -> int | None:
     if figures:
         return None if None in figures else sum(filter(None, figures))
     # In a container NVML may list the host's pids, or none. Then absence proves nothing.
-    no_pids = any(not card.processes and (card.used or 0) > _IDLE_GPU_USE for card in answering)
+    no_pids = any(
+        "processes" in card.unknown or (not card.processes and (card.used or 0) > _IDLE_GPU_USE)
+        for card in answering
+    )
     host_pids = listed and not any(psutil.pid_exists(process.pid) for process in listed)
     return None if not answering or no_pids or host_pids else 0

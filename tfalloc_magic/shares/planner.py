@@ -52,7 +52,9 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
     if choice.kind == "none":
         return Plan(mask="")
     if not cards:
-        return Plan(note=why_no_gpu(machine.snapshot, machine.mask))
+        # CUDA might still reach a GPU that has failed in NVML, and would then have no cap on it.
+        hidden = "" if any(card.error for card in machine.snapshot.cards) else None
+        return Plan(mask=hidden, note=why_no_gpu(machine.snapshot, machine.mask))
     count = choice.count or len(cards)
 
     needs, refusals = {}, []
@@ -77,6 +79,8 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
         note = f"{label(short[0])} is full: {_holders(rooms[short[0].uuid])}."
     if choice.kind == "auto":
         fitting = _freest_first(fitting, rooms)[:count]
+    if capped or choice.kind == "auto":
+        note = note or _unchecked(fitting)
     grants = tuple(_grant(settings, card, rooms) for card in fitting)
     if settings.unified:
         _check_host(grants, machine)
@@ -91,6 +95,14 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
         settings.growth is not False,
         bool(settings.unified),
         note,
+    )
+
+
+def _unchecked(cards: list[Card]) -> str:
+    """Returns the note for GPUs that were granted with no figure for their free memory."""
+    blind = next((card for card in cards if card.free is None and "free" in card.unknown), None)
+    return (
+        f"How much of {label(blind)} is free is not known: {blind.unknown['free']}" if blind else ""
     )
 
 
@@ -113,6 +125,8 @@ def _need(settings: Settings, card: Card, machine: Machine) -> int:
     """Returns the room that the GPU must have. Raises if even an empty GPU would not do."""
     if card.total is None and _is_capped(settings) and settings.mem is None:
         raise ShareError(f"The driver gives no size for {label(card)}. Give the share as mem=.")
+    if settings.unified and card.integrated:
+        raise ShareError(f"{label(card)} already uses the host's memory. Leave out unified=on.")
     if settings.unified and not machine.can_page:
         raise ShareError("Unified memory cannot exceed the GPU on WSL. Leave out unified=on.")
     if settings.unified and card.compute_capability and card.compute_capability < (6, 0):
@@ -127,8 +141,8 @@ def _need(settings: Settings, card: Card, machine: Machine) -> int:
     if _is_capped(settings) and card.total is not None and need > card.total:
         raise ShareError(
             f"{label(card)} ({card.name}) has {card.total // MIB} MiB, less than the "
-            f"{format_size(need)} asked for. Write frac=1 for all that is free, or add unified=on "
-            "to exceed the GPU."
+            f"{format_size(need)} asked for. Write frac=1 for all that is free"
+            + ("." if card.integrated else ", or add unified=on to exceed the GPU.")
         )
     return need
 

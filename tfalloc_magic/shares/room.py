@@ -90,7 +90,22 @@ def room_on(card: Card, reservations: Sequence[Reservation], asker: Asker) -> Ro
         who = _who(r.pid, card, asker)
         holders.append(f"{who} is ahead in the queue for {format_size(r.size)}")
     overhead = outside + sum(size for size in used.values() if size < IDLE_OVERHEAD)
+    if why_closed := _why_closed(card, granted, asker):
+        return Room(0, 0, outside, (why_closed, *holders))
     return Room(card.total - taken, min(IDLE_OVERHEAD, overhead), outside, tuple(holders))
+
+
+def _why_closed(card: Card, granted: Sequence[Reservation], asker: Asker) -> str | None:
+    """Returns why the GPU's compute mode keeps the asker out, however much memory is free."""
+    if card.compute_mode == "prohibited":
+        return "its compute mode lets no process use it"
+    if card.compute_mode != "exclusive":
+        return None
+    # Even the asker's own context shuts out the worker that it asks for.
+    own = set() if asker.lender else {asker.pid}
+    if (set(card.compute_pids) - own) or granted:
+        return "it is in exclusive-process mode, and taken"
+    return None
 
 
 def _unused(granted: Sequence[Reservation], used: dict[int, int]) -> Counter[int]:

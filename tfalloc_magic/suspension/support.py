@@ -33,6 +33,8 @@ def why_not(snapshot: Snapshot, uuids: Collection[str], pid: int) -> str | None:
         return f"it needs driver {_OLDEST_DRIVER} or later, and this is {snapshot.driver}."
     if not {*uuids} <= {card.uuid for card in snapshot.cards if card.mig_index is None}:
         return snapshot.error or "the driver cannot suspend a process on a MIG slice."
+    if any(card.integrated for card in snapshot.cards if card.uuid in uuids):
+        return "this GPU's memory is the host's, so moving it there would free nothing."
     maps = ""
     with suppress(OSError):
         maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")

@@ -1,0 +1,57 @@
+"""Reads the GPUs from NVML, and fills in from CUDA and the host what NVML cannot tell."""
+
+from dataclasses import replace
+
+import psutil
+
+from tfalloc_magic.gpus import cuda_devices, nvml
+from tfalloc_magic.gpus.model import Card, Snapshot
+
+_SIZES = ("total", "used", "free")
+_FROM_NVML = (*_SIZES, "processes", "utilization", "temperature", "power", "power_limit")
+
+
+def read(*, sensors: bool) -> Snapshot:
+    """Returns the GPUs with their memory and pids; with `sensors`, also load, heat and power."""
+    snapshot = nvml.read(sensors=sensors)
+    if not snapshot.cards and (cards := _cards_without_nvml(snapshot.error)):
+        snapshot = replace(snapshot, cards=cards, error=None)
+    if any(card.total is None for card in snapshot.cards):
+        return replace(snapshot, cards=tuple(map(_with_sizes, snapshot.cards)))
+    return snapshot
+
+
+def _cards_without_nvml(error: str | None) -> tuple[Card, ...]:
+    """Returns the GPUs that CUDA finds. A framework will use them, so they need their cap."""
+    reason = "this machine has CUDA but no NVML" if error in (None, nvml.NOT_INSTALLED) else error
+    return tuple(
+        Card(
+            index,
+            device.uuid,
+            device.name,
+            compute_capability=(device.major, device.minor),
+            unknown=dict.fromkeys(_FROM_NVML, str(reason).rstrip(".")),
+        )
+        for index, device in enumerate(cuda_devices.devices())
+    )
+
+
+def _with_sizes(card: Card) -> Card:
+    """Returns the GPU with CUDA's figure for its size, if NVML has given none."""
+    if card.total is not None or card.error:
+        return card
+    device = next((each for each in cuda_devices.devices() if each.uuid == card.uuid), None)
+    if device is None or not device.total:
+        return card
+    sizes = {"total": device.total}
+    if device.integrated:  # What the host could give to a program, it can give to the GPU.
+        free = min(psutil.virtual_memory().available, device.total)
+        sizes |= {"used": device.total - free, "free": free}
+    return replace(
+        card,
+        total=device.total,
+        used=sizes.get("used"),
+        free=sizes.get("free"),
+        integrated=device.integrated,
+        unknown={name: why for name, why in card.unknown.items() if name not in sizes},
+    )
