@@ -165,3 +165,16 @@ def test_code_from_another_python_without_source_is_refused_by_name():
     make, (_, _, *rest), *_ = definitions.reduce_code(scope["lost"].__code__)
     with pytest.raises(NotTransferable, match="lost was compiled by another version of Python"):
         make(b"other", b"", *rest)
+
+
+@pytest.mark.parametrize("send", ["inputs", "namespace"])
+def test_a_value_is_built_after_the_variables_that_its_code_reads(nb, send):
+    nb.run("""
+        class Cache:
+            def __getstate__(self): return 1
+            def __setstate__(self, state): self.table = middle()
+        def middle(): return [SIZE, *extra[0]]
+        a, SIZE, extra, z = [Cache()], 3, [[4]], Cache()
+    """)
+    source = "print(a[0].table, z.table, SIZE, extra, middle())"
+    assert nb.quiet(source, send=send) == "[3, 4] [3, 4] 3 [[4]] [3, 4]\n"

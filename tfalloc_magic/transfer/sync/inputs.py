@@ -46,10 +46,32 @@ def describe(
     scanner: ChangeScanner, variables: dict[str, Entry], registered: dict[str, Entry], state: State
 ) -> Inputs:
     """Returns the message for the variables and registered objects that a scanner has visited."""
-    # Variables that functions read come first: loading a dataset calls its functions.
-    keys = keys_of(dict(reversed(variables.items())))
+    keys = keys_of(_in_building_order(scanner, variables))
     submodules = modules.submodules_used(scanner.modules, scanner.words)
     return Inputs(keys, new_keys(registered), submodules, state)
+
+
+def _in_building_order(scanner: ChangeScanner, variables: dict[str, Entry]) -> dict[str, Entry]:
+    """Puts each variable after those that the code within it reads.
+
+    Building a value may run that code, such as a `__setstate__` or a Dataset's functions.
+    """
+    # Those that need nothing come first, so that they are in time even where reads form a cycle.
+    ranks = {entry: 0 for entry in variables.values() if not any(scanner.needs_of(entry))}
+    roots, seen = set(variables.values()), set(ranks)
+    stack = [(entry, False) for entry in reversed(variables.values())]
+    while stack and len(ranks) < len(roots) - 1:  # The last needs no search.
+        entry, is_complete = stack.pop()
+        if is_complete:
+            ranks[entry] = len(ranks)
+        elif entry not in seen:
+            seen.add(entry)
+            if entry in roots:
+                stack.append((entry, True))
+            parts, reads = scanner.needs_of(entry)
+            stack += [(part, False) for part in parts]
+            stack += [(variables[name], False) for name in reads if name in variables]
+    return dict(sorted(variables.items(), key=lambda item: ranks.get(item[1], len(ranks))))
 
 
 def load(

@@ -27,8 +27,9 @@ from tfalloc_magic.transfer.sync import inputs
 from tfalloc_magic.transfer.sync.applier import ChangeApplier
 from tfalloc_magic.transfer.sync.messages import CellInputs, CellOutputs, Receipt
 from tfalloc_magic.transfer.sync.returns import Refusal, Return
-from tfalloc_magic.transfer.sync.scanner import ChangeScanner, TrustingScanner
+from tfalloc_magic.transfer.sync.scanner import ChangeScanner
 from tfalloc_magic.transfer.sync.shared_objects import Entry, SharedObjects
+from tfalloc_magic.transfer.sync.trusting_scanner import TrustingScanner
 from tfalloc_magic.transfer.sync.variables import (
     HISTORY,
     can_change,

@@ -135,6 +135,11 @@ class ChangeScanner:
                     self._parents[child].append(parent)
         return self._parents.get(entry, [])
 
+    def needs_of(self, entry: Entry) -> tuple[list[Entry], Iterable[str]]:
+        """Returns the parts of a visited object, and the variables that its own code reads."""
+        content = self._records[entry].content if entry in self._records else entry.content
+        return self._links.get(entry, []), content.reads if content else ()
+
     def may_use_framework(self, imports: Iterable[str]) -> bool:
         """Tells whether the visited code, or one of these imports, may call a framework.
 
@@ -384,13 +389,3 @@ class ChangeScanner:
             if record.content.flags & OWNED and self._shared.in_worker and not parked:
                 temporary_folders.hand_over(entry.obj)
         return (message, rows), data
-
-
-class TrustingScanner(ChangeScanner):
-    """A scanner for a process that has run nothing since the last transfer. It compares nothing."""
-
-    def visit_shared(self) -> None:
-        """Does nothing, as no shared object can have changed."""
-
-    def _is_unchanged(self, flags: int) -> bool:
-        return True
