@@ -1,5 +1,6 @@
 """No timer releases a worker under running work, and housekeeping holds no worker."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,7 @@ def start(kernel, folder, cell):
 def test_work_finishes_and_then_the_worker_is_released(bare_kernel, folder):
     pid = start(bare_kernel, folder, WORK["thread on I/O"][0])
     assert wait_until(lambda: waiting_for(pid)) == "thread train"
+    assert "release waits for thread train" in bare_kernel.ok("%tfalloc").text
     for name in ("Popen", "task", "nohup", "process pool", "%%bash --bg"):
         bare_kernel.ok("%tfalloc idle=1h")
         open_gate(folder)
@@ -52,6 +54,12 @@ def test_housekeeping_holds_no_worker(bare_kernel, folder):
     assert "still running" not in text and "killed" not in text
     assert not Path(f"/dev/shm/sem.{(folder / 'lock').readlink()}").exists()
     assert "leaked" not in text
+
+
+def test_the_registry_gets_a_programs_name_and_not_its_arguments(bare_kernel, folder):
+    pid = start(bare_kernel, folder, "child = subprocess.Popen(['cat', 'gate', 'SECRET'])")
+    assert re.fullmatch(r"process \d+ \(cat\)", wait_until(lambda: waiting_for(pid)))
+    assert "SECRET" not in Path("/proc/net/unix").read_text(errors="replace")
 
 
 def test_tensorflows_and_tensorboards_threads_hold_no_worker(kernel, folder):
@@ -78,5 +86,5 @@ def test_an_explicit_release_goes_ahead_and_says_what_it_ended(bare_kernel, fold
     for line in ("%tfalloc release --dry-run", "%tfalloc release"):
         assert alive(pid)
         text = bare_kernel.ok(line).text
-        assert all(part in text for part in ("thread train[2J", "task download", "(sleep 300)"))
+        assert all(part in text for part in ("thread train[2J", "task download", "(sleep)"))
     assert not alive(pid)

@@ -26,7 +26,7 @@ def find() -> Iterator[Finding]:
         is_fork = command == own_command  # So a worker's fork has a command of ours.
         if not stat or stat.state == "Z" or (_OURS.search(command) and not is_fork):
             continue
-        phrase = f"process {pid} ({'forked' if is_fork else _shorten(command)})"
+        phrase = f"process {pid} ({'forked' if is_fork else _program(pid)})"
         if (is_work := origins.is_users_process(pid, stat)) is None:
             is_work = not (below_helper or _PYTHONS_HELPERS.search(command))
         if not is_work:  # The user's may be below it, as below multiprocessing's fork server.
@@ -34,8 +34,6 @@ def find() -> Iterator[Finding]:
         yield Finding(phrase, if_busy=None if is_work else str(pid))
 
 
-def _shorten(command: bytes) -> str:
-    """Returns the start of a command, without the program's folder."""
-    program, *arguments = command.decode(errors="replace").split("\0")
-    text = " ".join(" ".join([os.path.basename(program), *arguments]).split())
-    return text if len(text) <= 40 else f"{text[:39]}…"
+def _program(pid: int) -> str:
+    """Returns only the name: arguments may be secret, and all users can read the registry."""
+    return procfs.read(pid, "comm").decode(errors="replace").strip()
