@@ -73,6 +73,12 @@ def limited(pid, resource, value):
             process.rlimit(resource, before)
 
 
+def drop_garbage(kernel):
+    """Frees what IPython's last traceback and any cycle hold, so that none of it goes later."""
+    kernel.fails("1 / 0")
+    kernel.ok("__import__('gc').collect();")
+
+
 def short_of_memory(pid, room):
     """Leaves a process this many bytes under its `ulimit -v`, for the block."""
     return limited(pid, psutil.RLIMIT_AS, psutil.Process(pid).memory_info().vms + room)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.kernels import isolated, wait_until
-from tests.support.processes import PID, alive, limited, short_of_memory, waiting_for
+from tests.support.processes import PID, alive, drop_garbage, limited, short_of_memory, waiting_for
 
 pytestmark = pytest.mark.core
 
@@ -36,6 +36,7 @@ TROUBLE = """
 def kernel(bare_kernel):
     bare_kernel.ok("import os, resource, numpy as np")
     bare_kernel.isolated("pass")  # A template that started under a limit would inherit it.
+    drop_garbage(bare_kernel)
     return bare_kernel
 
 
@@ -233,7 +234,6 @@ SLOW = """
 
 
 def test_the_first_interrupt_of_a_release_says_what_the_second_costs(kernel, mark):
-    kernel.isolated("b", "keep")
     kernel.ok("%tfalloc isolate=all")
     kernel.ok(SLOW)
     kernel.ok("slow, rows = 'get', [Slow() for _ in range(100_000)]")

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.kernels import ROOT, isolated, wait_until
+from tests.support.kernels import CPU_ONLY, ROOT, WITHOUT_TENSORFLOW, isolated, wait_until
 from tests.support.needs import need
 from tests.support.processes import descriptors_like_ours, helpers
 
@@ -100,19 +100,54 @@ def test_a_stalled_reader_slows_the_worker_and_loses_nothing(kernel):
     assert kernel.finish(cell).stdout == "".join(f"{n}\n" for n in range(300_000))
 
 
-def test_a_user_other_than_root(tmp_path):
-    """The user can read the interpreter and the checkout wherever they are, and write nowhere."""
+def as_user(uid):
+    """Returns the start of a command for a user who can read the interpreter and the checkout."""
     need(os.geteuid() == 0 and shutil.which("setpriv"), "changing user needs root and setpriv")
+    may_read = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", *may_read]
+
+
+def test_a_user_other_than_root(tmp_path):
+    """The user can write nowhere."""
     source = (
         "import os, numpy\nfrom tfalloc_magic import isolated\n"
         "def work(x):\n    import tensorflow as tf\n    return os.getuid(), int(tf.reduce_sum(x))\n"
         "print(isolated(nproc='max')(work)(numpy.ones(1 << 20)))"
     )
-    drop = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    may_read = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
     env = {"PYTHONPATH": str(ROOT), "HOME": "/nonexistent", "CUDA_VISIBLE_DEVICES": ""}
-    output = subprocess.check_output([*drop, *may_read, sys.executable, "-c", source], env=env)
+    output = subprocess.check_output([*as_user(NOBODY), sys.executable, "-c", source], env=env)
     assert output.decode() == f"({NOBODY}, {1 << 20})\n"
+
+
+USE_UP_THREADS = """
+import os, resource, signal, time
+from IPython import InteractiveShell
+resource.setrlimit(resource.RLIMIT_NPROC, (60, 60))
+shell = InteractiveShell.instance()
+def run(cell): shell.run_cell(cell).raise_error()
+run("%load_ext tfalloc_magic")
+run('''%%tf_isolated keep idle=0.1s
+import contextlib, os, signal, threading
+pid, started, go = os.getpid(), 0, threading.Event()
+signal.signal(signal.SIGUSR2, lambda *_: go.set())
+with contextlib.suppress(RuntimeError):
+    while started < 100:
+        threading.Thread(target=go.wait).start()
+        started += 1
+''')
+pid = shell.user_ns["pid"]
+os.kill(pid, signal.SIGUSR2)
+while os.path.exists(f"/proc/{pid}"): time.sleep(0.02)
+run("print('released after', 0 < started < 60)")
+"""
+
+
+def test_the_idle_release_comes_after_a_cell_has_used_up_the_threads(tmp_path):
+    """Root ignores `ulimit -u`, and it counts all of a user's threads, so this user is unused."""
+    tmp_path.chmod(0o777)
+    env = {"HOME": str(tmp_path), **CPU_ONLY, **WITHOUT_TENSORFLOW}
+    command = [*as_user(NOBODY - 1), sys.executable, "-c", USE_UP_THREADS]
+    assert b"released after True" in subprocess.check_output(command, env=env, timeout=100)
 
 
 def test_another_user_has_nothing_to_connect_to_and_nothing_to_open(kernel):

@@ -16,7 +16,13 @@ import pytest
 
 from tests.gpusim.driver import hold
 from tests.support.kernels import WITHOUT_TENSORFLOW, isolated, wait_until
-from tests.support.processes import alive, descriptors_like_ours, helpers, short_of_memory
+from tests.support.processes import (
+    alive,
+    descriptors_like_ours,
+    drop_garbage,
+    helpers,
+    short_of_memory,
+)
 
 CELLS = int(os.environ.get("TFALLOC_SOAK_CELLS", 25))
 SEED = int(os.environ.get("TFALLOC_SOAK_SEED", 0))
@@ -82,8 +88,7 @@ class Soak:
 
     def kernels_memory(self):
         """Returns the kernel's private memory, and the size of the transfers that it has mapped."""
-        # IPython keeps the last traceback, and its frames may hold an older `big` in a cycle.
-        self.kernel.fails("1 / 0"), self.kernel.ok("import gc; gc.collect();")
+        drop_garbage(self.kernel)
         maps = psutil.Process(self.kernel.pid).memory_maps()
         return sum(part.size if "memfd:" in part.path else part.anonymous for part in maps)
 
@@ -191,6 +196,7 @@ class Soak:
         """Leaves no room for `big`, which must wait in the worker until there is."""
         kinds = {"file size": "resource.RLIMIT_FSIZE", "descriptors": "resource.RLIMIT_NOFILE"}
         kind = kinds.get(fault)
+        drop_garbage(self.kernel)
         with nullcontext() if kind else short_of_memory(self.kernel.pid, 48 << 20):
             code = f"usual = resource.getrlimit({kind})[0]; limit({kind}, 8)" if kind else ""
             result = self.kernel.isolated(CELL + code, SHARE)
