@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tfalloc_magic.errors import WorkerError
+from tfalloc_magic.frameworks.tensorflow import xla_cache
 from tfalloc_magic.shares.limits import thread_failure_advice
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.workers.message_parts import ErrorReport
@@ -39,6 +40,8 @@ def _killed_by(number: int, advice: str | None = None) -> str:
 
 
 def _advice_for(text: str, plan: Plan) -> str | None:
+    if advice := xla_cache.failure_advice(text):  # XLA calls a full disk "resource exhausted" too.
+        return advice
     if plan.on_gpu and _OUT_OF_GPU_MEMORY.search(text):
         return plan.out_of_memory_advice()
     return thread_failure_advice(text)

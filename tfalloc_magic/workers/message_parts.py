@@ -25,6 +25,8 @@ class TemplateOptions:
     site: str | None
     """The folder that `path=` names."""
     idle_limit: float
+    imports_frameworks: bool = True
+    """False after such an import has failed. Each worker then imports what it needs itself."""
 
 
 @dataclass(frozen=True)

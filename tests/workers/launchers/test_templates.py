@@ -1,6 +1,6 @@
 """A worker is forked from an old template, yet must find the kernel's present surroundings."""
 
-from tests.support.kernels import CPU_ONLY, WITHOUT_TENSORFLOW, isolated, wait_until
+from tests.support.kernels import CPU_ONLY, ROOT, WITHOUT_TENSORFLOW, isolated, wait_until
 from tests.support.processes import alive, helpers
 
 
@@ -79,3 +79,27 @@ def test_an_idle_template_exits_and_returns_on_demand(new_kernel):
     assert kernel.isolated("import time; time.sleep(1.5); 1").value == "1"
     wait_until(lambda: not helpers(kernel.pid).all)
     assert kernel.isolated("2").value == "2"
+
+
+def test_a_framework_that_fails_half_way_gives_its_own_error(new_kernel, tmp_path):
+    # As with a misspelt KERAS_BACKEND: native code has loaded by then, and cannot load twice.
+    package = tmp_path / "site" / "tensorflow"
+    package.mkdir(parents=True)
+    (package / "native.py").write_text(
+        "import os, sys\nif hasattr(sys, 'loaded'): os.abort()\nsys.loaded = True"
+    )
+    (package / "__init__.py").write_text(
+        "from . import native\ndel __import__('sys').modules['tensorflow.native']\n"
+        "from . import other\nraise ValueError('Unsupported backend')"
+    )
+    (package / "other.py").touch()
+    kernel = new_kernel(env={**CPU_ONLY, "PYTHONPATH": f"{package.parent}:{ROOT}"})
+    for _ in range(2):
+        assert kernel.fails(isolated("import tensorflow")).reply["evalue"] == "Unsupported backend"
+    assert kernel.isolated("1 + 1").value == "2"
+
+
+def test_a_new_template_starts_from_a_deleted_folder(new_kernel):
+    kernel = new_kernel(env=CPU_ONLY | WITHOUT_TENSORFLOW)
+    kernel.ok("import os\nos.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')")
+    assert kernel.isolated("print(os.listdir())", "threads=3").stdout == "[]\n"

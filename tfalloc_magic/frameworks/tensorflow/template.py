@@ -9,10 +9,6 @@ def import_tensorflow() -> None:
     """Imports what it can. If that fails, a cell that imports TensorFlow sees the error itself."""
     with suppress(Exception):
         import_module("tensorflow").keras.layers  # noqa: B018  This first use imports Keras.
-    if "tensorflow" not in sys.modules:  # Left-over submodules would change the cell's error.
-        for name in [name for name in sys.modules if name.startswith("tensorflow.")]:
-            del sys.modules[name]
-        return
-    for name in ("tensorflow.keras", "tensorflow.compat.v1"):
+    for name in ("tensorflow.keras", "tensorflow.compat.v1") if "tensorflow" in sys.modules else ():
         with suppress(Exception):
             import_module(name)

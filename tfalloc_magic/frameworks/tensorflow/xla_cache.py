@@ -3,15 +3,20 @@
 Without it, each new worker compiles the same model again.
 """
 
+import errno
 import hashlib
 import os
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from tfalloc_magic.units import GIB
+from tfalloc_magic import syscalls
+from tfalloc_magic.units import GIB, MIB
 
 LIMIT = GIB
+_TRIAL_SIZE = 64 * MIB
+"""The space that a worker must be able to take before it writes to the cache."""
 _DIRECTORY_FLAG = "--tf_xla_persistent_cache_directory"
 _AUTOTUNE_FLAG = "--xla_gpu_per_fusion_autotune_cache_dir"
 _AUTOTUNE_SINCE = (2, 19)  # An XLA that does not know a flag aborts.
@@ -41,20 +46,47 @@ def use(hardware: str) -> None:
         (root / key / "autotune").mkdir(parents=True, exist_ok=True)
     except OSError:
         return
-    if not _has_room(root):  # A cache that cannot be written makes the compilation itself fail.
-        return
+    # A write to the cache that fails makes the compilation itself fail.
+    writable = _has_room(root / key) and os.access(root / key / "autotune", os.W_OK)
     folder = str(root / key).replace("\\", "\\\\")
     _add_flags(
         "TF_XLA_FLAGS", f'{_DIRECTORY_FLAG}="{folder}" --tf_xla_persistent_cache_device_types=GPU'
     )
+    if not writable:
+        _add_flags("TF_XLA_FLAGS", "--tf_xla_persistent_cache_read_only=true")
+        return
     release = tuple(int(part) for part in version.split(".")[:2])
     if release >= _AUTOTUNE_SINCE and _AUTOTUNE_FLAG not in os.environ.get("XLA_FLAGS", ""):
         _add_flags("XLA_FLAGS", f'{_AUTOTUNE_FLAG}="{folder}/autotune"')
 
 
-def _has_room(root: Path) -> bool:
-    space = os.statvfs(root)
-    return os.access(root, os.W_OK) and space.f_bavail * space.f_frsize >= LIMIT // 4
+def _has_room(folder: Path) -> bool:
+    """Takes some space for a moment, since only that shows a quota or a limit on a file's size."""
+    try:
+        space = os.statvfs(folder)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            try:
+                syscalls.fallocate(file.fileno(), _TRIAL_SIZE)
+            except OSError as error:
+                if error.errno != errno.EOPNOTSUPP:
+                    raise
+                # As on NFS 3, which reports a quota only once the data has reached the server.
+                file.seek(_TRIAL_SIZE)
+                file.write(os.urandom(MIB // 4))
+                os.fsync(file.fileno())
+    except OSError:
+        return False
+    return space.f_bavail * space.f_frsize >= LIMIT // 4
+
+
+def failure_advice(error: str) -> str | None:
+    """Returns advice if this error comes from a cache that filled up after its worker started."""
+    if (root := str(cache_home() / "xla")) not in error:
+        return None
+    return (
+        f"XLA could not use its cache in {root}, which is safe to delete. Run this again in a new "
+        "worker, which writes there only if there is room."
+    )
 
 
 def _add_flags(name: str, flags: str) -> None:

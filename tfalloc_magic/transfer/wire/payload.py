@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tfalloc_magic import syscalls
+
 
 @dataclass
 class Payload:
@@ -37,6 +39,6 @@ class Payload:
 def new_fd() -> int:
     """Opens an empty file with no name, which vanishes with its last descriptor or mapping."""
     with contextlib.suppress(AttributeError, OSError):
-        return os.memfd_create("tfalloc")
+        return syscalls.memfd_create("tfalloc")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

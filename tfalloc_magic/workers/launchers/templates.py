@@ -77,6 +77,14 @@ def environment_for(settings: Settings) -> dict[str, str]:
     return variables
 
 
+def starting_folder() -> str:
+    """Returns where to start a helper process, which needs a working folder that still exists."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/"
+
+
 class Template:
     """The owner's end of one template. Requests queue until it has imported TensorFlow."""
 
@@ -106,6 +114,7 @@ class Template:
                 stderr=log,
                 pass_fds=[control],
                 env=environment,
+                cwd=starting_folder(),
                 start_new_session=True,  # Jupyter interrupts the kernel's whole process group.
             )
             threading.Thread(

@@ -35,7 +35,8 @@ def preload(options: TemplateOptions) -> Worker:
 
         sys.ps1 = "In : "  # By this TensorFlow knows a notebook, and logs as it does in one.
         worker = Worker(options.owner, Shell(options.frontend, options.owner))
-    import_tensorflow()
+    if options.imports_frameworks:
+        import_tensorflow()
     lifecycle.prepare_template()
     for name in _LAZY + (_LAZY_IN_CELLS if worker.shell else []):
         with suppress(Exception):

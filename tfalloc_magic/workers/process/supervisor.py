@@ -10,6 +10,7 @@ import signal
 import time
 from contextlib import suppress
 
+from tfalloc_magic import syscalls
 from tfalloc_magic.workers.process import descendants
 
 HANGUP_GRACE = 2.0
@@ -24,8 +25,8 @@ def supervise(owner: int, child: int, grace: float = 0) -> int:
     alarm = descendants.ChildAlarm()
     poll = select.poll()
     poll.register(alarm.fd, select.POLLIN)
-    with suppress(AttributeError, OSError):  # Without a pidfd, the timeout below notices.
-        poll.register(os.pidfd_open(owner), select.POLLIN)
+    with suppress(OSError):  # Without a pidfd, the timeout below notices.
+        poll.register(syscalls.pidfd_open(owner), select.POLLIN)
     while (code := _exit_code(child)) is None and os.getppid() == owner:
         if alarm.fd in dict(poll.poll(500)) and alarm.says_stop():
             break

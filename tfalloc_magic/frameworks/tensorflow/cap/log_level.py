@@ -4,13 +4,13 @@ import logging
 import os
 import re
 import sys
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from tfalloc_magic.frameworks.tensorflow._compat.runtime import abseil_level_setter
 from tfalloc_magic.shares.environment import LOG_LEVELS
+from tfalloc_magic.transfer.wire.payload import new_fd
 
 # The start of a native log line, in TensorFlow's old format or in Abseil's.
 _SEVERITY = re.compile(rb"(?:\d{4}-\d\d-\d\d [\d:.]+: )?([IWE])(?:\d{4} | \S+:\d+\])")
@@ -58,10 +58,7 @@ def filtered_native_log(level: str, *, on_cpu: bool = False) -> Iterator[None]:
             with suppress(OSError):  # With no room or no descriptor 2, the banner shows.
                 original = os.dup(2)
                 stack.callback(os.close, original)
-                if hasattr(os, "memfd_create"):
-                    held = stack.enter_context(open(os.memfd_create("log"), "w+b"))
-                else:
-                    held = stack.enter_context(tempfile.TemporaryFile())
+                held = stack.enter_context(open(new_fd(), "w+b"))
         if held is None:
             yield
             return
