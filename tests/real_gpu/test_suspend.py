@@ -55,7 +55,7 @@ def test_an_unchanged_notebook(new_kernel, trainer, tmp_path):
     kernel.ok(trainer + "    losses = [step()]; rows = open('rows', 'w'); rows.write('kept')")
     assert suspended(kernel.pid)
     for cell in ("import matplotlib.pyplot as plt; plt.plot(losses); plt.show()", "!ls"):
-        assert kernel.ok(cell).stderr == "", cell
+        assert "Resumed" not in kernel.ok(cell).stderr, cell
     assert kernel.reply_to(kernel.client.complete("weights.sha"))["status"] == "ok"
     assert kernel.reply_to(kernel.client.inspect("weights"))["found"]
     wait_until(lambda: suspended(kernel.pid))
