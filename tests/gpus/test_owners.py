@@ -1,10 +1,13 @@
 import getpass
 import os
+import signal
+import sys
 import time
 
 import pytest
 
 from tests.gpusim.driver import Driver, hold, holder, uuid
+from tests.support.kernels import wait_until
 from tfalloc_magic.units import GIB, MIB
 
 POST = "import os\nfrom tfalloc_magic.gpus.registry import Label, Posting, Reservation\n"
@@ -134,3 +137,24 @@ def test_with_no_driver_kernels_are_found_with_their_host_memory(machine, probe,
     kernel.ok(f"data = b'x' * {200 * MIB}")
     assert (before.role, before.notebook) == ("kernel", "a.ipynb")
     assert listed().host_memory - before.host_memory == pytest.approx(200 * MIB, rel=0.1)
+
+
+def test_a_detached_program_belongs_to_the_kernel_that_started_it(machine, probe, new_kernel):
+    env = {**machine.env, "JPY_SESSION_NAME": "/notebooks/a.ipynb"}
+    kernel = new_kernel(env=env, load=False)
+    source = f"{hold(100)}; __import__('time').sleep(120)"
+    kernel.ok(f"open('train.py', 'w').write({source!r})")
+    for launcher in ("nohup", "setsid"):  # The second leaves the kernel's session too.
+        kernel.ok(f"__import__('os').system('{launcher} {sys.executable} train.py >/dev/null &')")
+    found = wait_until(lambda: len(listed := on_gpu(probe)) == 2 and listed)
+    try:
+        assert {(p.role, p.kernel) for p in found.values()} == {("child", kernel.pid)}
+        assert all(process.command.endswith("train.py") for process in found.values())
+        # Jupyter would kill the kernel's whole group, and with it the first.
+        os.kill(kernel.pid, signal.SIGKILL)
+        kernel.manager.provisioner.process.wait()
+        outlived = {(p.role, p.kernel, p.notebook) for p in on_gpu(probe).values()}
+        assert outlived == {("child", None, "/notebooks/a.ipynb")}
+    finally:
+        for pid in found:
+            os.kill(pid, signal.SIGKILL)

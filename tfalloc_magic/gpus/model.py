@@ -44,6 +44,11 @@ class Process:
     """The work that keeps an idle kept worker from its release, such as a thread."""
     suspended: bool = False
     """Whether its GPU state is in host memory, where it counts in ``host_memory``."""
+    idle_since: float | None = None
+    """When it last ran a cell or did other work. ``None`` while it is at work, and in the first
+    snapshot that has it, since telling takes two looks."""
+    idle_at_least: bool = False
+    """Whether it may have been idle for longer: nothing but watching it tells, as for a script."""
 
     @property
     def age(self) -> float | None:

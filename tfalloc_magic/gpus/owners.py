@@ -39,7 +39,9 @@ class Owners:
     def __init__(self, table: ProcessTable, kernels: Mapping[int, str | None]) -> None:
         self._table = table
         self._kernels = kernels
-        labels, reservations = registry.read()
+        self._sockets = registry.socket_table()
+        labels, reservations = registry.read(self._sockets)
+        self.notes = registry.read_notes(self._sockets)
         # While a process changes its role, both labels are up; the one with more to say wins.
         labels.sort(key=lambda label: (label.role != "spare", label.role != "kernel", label.cell))
         self._labels = {label.pid: label for label in labels}
@@ -100,7 +102,7 @@ class Owners:
         """Returns the workers that processes here have on Slurm's nodes, or in its queue."""
         return tuple(
             self._name_slurm_worker(entry, info)
-            for entry in registry.read_slurm_jobs()
+            for entry in registry.read_slurm_jobs(self._sockets)
             if (info := self._table.get(entry.pid))
         )
 
@@ -135,10 +137,42 @@ class Owners:
             return label.role == "kernel"
         if info.pid in self._kernels:
             return True
+        # A server starts a kernel of any language so. As pid 1 it also inherits their orphans.
+        if info.parent == info.server != 1 and info.session == info.pid:
+            return True
+        if info.connection_file is None:
+            return False
         # A kernel's fork has the very same command line. A wrapper, such as `uv run`, has more.
-        parent = self._table.get(info.parent)
-        is_fork = parent is not None and parent.command_hash == info.command_hash
-        return info.connection_file is not None and not is_fork
+        elders = (self._table.get(pid) for pid in (info.parent, info.session) if pid)
+        return not any(
+            elder and elder.pid != info.pid and elder.command_hash == info.command_hash
+            for elder in elders
+        )
+
+    def lineage(self, pid: int) -> list[ProcessInfo]:
+        """Returns a process and its ancestors, and then the kernel from which it has detached."""
+        lineage = self._table.lineage(pid)
+        if not lineage or any(map(self._is_kernel, lineage)):
+            return lineage
+        origin = self._origin(lineage[0])
+        return lineage + self._table.lineage(origin.pid) if origin else lineage
+
+    def _origin(self, orphan: ProcessInfo) -> ProcessInfo | None:
+        """Returns the kernel that started a process whose parent has since ended."""
+        if (leader := self._table.get(orphan.session or 0)) and self._is_kernel(leader):
+            return leader
+        if orphan.server is None:
+            return None
+        # It has a session of its own, but still the kernel's environment. Two kernels may have
+        # that, if both began as Untitled.ipynb, and then there is no telling.
+        alike = [
+            kernel
+            for kernel in self._table.children(orphan.server)
+            if (kernel.initial_notebook, kernel.user) == (orphan.initial_notebook, orphan.user)
+            and kernel.started <= orphan.started
+            and self._is_kernel(kernel)
+        ]
+        return alike[0] if len(alike) == 1 else None
 
     def _notebook(self, lineage: list[ProcessInfo], server_kernel: int | None) -> str | None:
         """Returns the notebook's path: from this server, another server, or the environment."""
@@ -157,7 +191,7 @@ class Owners:
 
     def _name(self, process: Process, share: int | None) -> Process:
         """Returns the process with its share, and all that is known about its owner."""
-        lineage = self._table.lineage(process.pid)
+        lineage = self.lineage(process.pid)
         if not lineage:
             return _hidden(replace(process, share=share))
         info, pids = lineage[0], [ancestor.pid for ancestor in lineage]
@@ -172,6 +206,8 @@ class Owners:
             role = label.role
         elif nearest_kernel:
             role = "kernel" if nearest_kernel == process.pid else "child"
+        elif info.server:  # It has outlived the kernel that started it.
+            role = "child"
         return replace(
             process,
             user=info.user,

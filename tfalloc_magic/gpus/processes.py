@@ -13,6 +13,8 @@ from typing import TypeVar
 
 import psutil
 
+from tfalloc_magic.activity import procfs
+
 _T = TypeVar("_T")
 
 _CACHE_SECONDS = 10.0
@@ -31,6 +33,8 @@ class ProcessInfo:
     pid: int
     started: float
     parent: int
+    session: int | None
+    """The leader of its session. A kernel leads its own, and `nohup` does not leave that."""
     is_ours: bool
     """Whether it runs as this user."""
     user: str | None
@@ -41,6 +45,8 @@ class ProcessInfo:
     """Set if its command starts a Jupyter kernel, as the command of a kernel's fork also does."""
     initial_notebook: str | None
     """The notebook that the server named at the kernel's start. A rename makes it stale."""
+    server: int | None
+    """The pid of the Jupyter server that its environment comes from, by way of a kernel."""
     expires: float
     """The monotonic time at which this is to be looked up again."""
 
@@ -93,18 +99,21 @@ def _inspect(process: psutil.Process) -> ProcessInfo:
         # Another user's process is shown by its program's name alone. Arguments can hold secrets,
         # and a process can write them even into the first word of its command.
         command = " ".join(words) if is_ours and words else _ask(process.name)
-        session = (_ask(process.environ) or {}).get("JPY_SESSION_NAME")
+        variables = _ask(process.environ) or {}
+        notebook, server = variables.get("JPY_SESSION_NAME"), variables.get("JPY_PARENT_PID", "")
         return ProcessInfo(
             process,
             process.pid,
             started=process.create_time(),
             parent=process.ppid(),
+            session=_ask(lambda: os.getsid(process.pid)) if hasattr(os, "getsid") else None,
             is_ours=is_ours,
             user=_ask(process.username),
             command=command and _encodable(command[:_MAX_COMMAND_LENGTH]),
             command_hash=hash(tuple(words)),
             connection_file=_connection_file(words),
-            initial_notebook=_encodable(session) if session else None,
+            initial_notebook=_encodable(notebook) if notebook else None,
+            server=int(server) if notebook and re.fullmatch("[0-9]{1,9}", server) else None,
             expires=time.monotonic() + _CACHE_SECONDS,
         )
 
@@ -129,6 +138,7 @@ class ProcessTable:
         self._seen: dict[int, ProcessInfo | None] = {}
         self._driver_users: set[psutil.Process] = set()
         self._non_kernel_checks: dict[int, int] = {}
+        self._child_finder: Callable[[int], list[int]] | None = None
         self._seen_before = before._seen if before else {}
         self._driver_users_before = before._driver_users if before else set()
         self._non_kernel_checks_before = before._non_kernel_checks if before else {}
@@ -169,6 +179,11 @@ class ProcessTable:
             if was_cached and (parent := self._cached(pid)):
                 self._seen.setdefault(pid, parent)
         return list(lineage.values())
+
+    def children(self, pid: int) -> list[ProcessInfo]:
+        """Returns the processes whose parent has this pid."""
+        self._child_finder = self._child_finder or procfs.child_finder()
+        return [info for child in self._child_finder(pid) if (info := self.get(child))]
 
     def find_kernels(self) -> list[int]:
         """Returns every pid with a kernel's command, whether it has loaded tfalloc or not.

@@ -12,9 +12,11 @@ Users of different releases share a machine, so these names must never change:
     tfalloc1/RX/PID/SIZE/OWNER/TICKET/MARK/UUID          a `Reservation`; numbers are in base 36
                                                          and X is the initial of its state
     tfalloc1/SX/PID/JOB/CELL/RELEASE_AT/MIB/TICKET/ROLE/TEXT    a `SlurmJob`, in the same way
+    tfalloc1/N/PID/KIND/TIME/TICKET                      a `Note`; only TICKET is in base 36
+    tfalloc1/Q/PID                                       where a kernel answers its own server
     tfalloc1/turn                                        the lock that `turn` takes
 
-A reader skips a role or a state that it does not know, and whatever follows a label's ticket.
+A reader skips a role, state or kind that is new to it, and whatever follows a label's ticket.
 """
 
 import errno
@@ -25,7 +27,7 @@ import socket
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal, cast, get_args
 from urllib.parse import quote_plus, unquote_plus
@@ -47,6 +49,20 @@ class Label:
     """When an idle kept worker will be released, in seconds since the epoch; 0 otherwise."""
     waiting_for: str = ""
     """The work that keeps an idle kept worker from its release. It is cut to fit."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """An entry that says what has happened to a process.
+
+    ``busy``: this kernel runs a cell. ``idle``: its last cell has ended. ``stopped``: the sidebar
+    has told this process to end.
+    """
+
+    pid: int
+    kind: str
+    time: float
+    """When it happened, in seconds since the epoch. It is posted to the millisecond."""
 
 
 _tickets = itertools.count()
@@ -138,8 +154,10 @@ def _quoted(text: str, room: int) -> str:
     return max((start for start in starts if len(start) <= room - 3), key=len, default="") + "..."
 
 
-def _name(entry: Label | Reservation | SlurmJob) -> str:
+def _name(entry: Label | Reservation | SlurmJob | Note) -> str:
     """Returns an entry as the name of a socket, without the prefix."""
+    if isinstance(entry, Note):
+        return f"N/{entry.pid}/{entry.kind}/{entry.time:.3f}/{_base36(new_ticket())}"
     if isinstance(entry, Label):
         fields = f"{entry.pid}/{entry.role}/{entry.owner}/{entry.cell}/{entry.release_at}"
         # The ticket lets two equal labels be up at once.
@@ -154,12 +172,17 @@ def _name(entry: Label | Reservation | SlurmJob) -> str:
     return f"R{entry.state[0]}/{'/'.join(map(_base36, numbers))}/{entry.uuid}"
 
 
-def _bind(name: str) -> socket.socket | None:
+def address(name: str) -> str:
+    """Returns the address of the socket with this name."""
+    return f"\0{_prefix()}{name}"
+
+
+def bind(name: str) -> socket.socket | None:
     """Returns a socket with this name, or `None` if another socket has it."""
     bound = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     _sockets.add(bound)
     try:
-        bound.bind(f"\0{_prefix()}{name}")
+        bound.bind(address(name))
     except OSError as error:
         bound.close()
         if error.errno == errno.EADDRINUSE:
@@ -171,9 +194,9 @@ def _bind(name: str) -> socket.socket | None:
 class Posting:
     """An entry that is in the registry until it is withdrawn or this process ends."""
 
-    def __init__(self, entry: Label | Reservation | SlurmJob) -> None:
+    def __init__(self, entry: Label | Reservation | SlurmJob | Note) -> None:
         self.entry = entry
-        self._socket = _bind(_name(entry))
+        self._socket = bind(_name(entry))
 
     def withdraw(self) -> None:
         """Takes the entry out of the registry. It may be called more than once."""
@@ -186,6 +209,27 @@ class Posting:
             return []
         self._socket.set_inheritable(True)
         return [self._socket.fileno()]
+
+
+class CellNote:
+    """Keeps the registry told whether a kernel runs a cell, and if not, since when."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._posting: Posting | None = None
+
+    def post(self, busy: bool) -> None:
+        """Replaces the note. With no descriptor to spare there is none, which is never false."""
+        previous, self._posting = self._posting, None
+        with suppress(OSError):
+            self._posting = Posting(Note(self._pid, "busy" if busy else "idle", time.time()))
+        if previous:
+            previous.withdraw()
+
+    def withdraw(self) -> None:
+        """Takes the note out of the registry."""
+        if self._posting:
+            self._posting.withdraw()
 
 
 # Only this list keeps the inherited sockets from being collected, and so closed.
@@ -208,7 +252,7 @@ def turn(patience: float = 1.0) -> Iterator[None]:
     it, and must not rely on it for safety.
     """
     deadline = time.monotonic() + patience
-    while not (lock := _bind("turn")) and time.monotonic() < deadline:
+    while not (lock := bind("turn")) and time.monotonic() < deadline:
         time.sleep(0.003)
     try:
         yield
@@ -217,7 +261,8 @@ def turn(patience: float = 1.0) -> Iterator[None]:
             lock.close()
 
 
-def _socket_table() -> str:
+def socket_table() -> str:
+    """Returns Linux's list of sockets. A caller of several readers can give each the same one."""
     try:
         with open("/proc/net/unix", encoding="ascii", errors="replace") as table:
             return table.read()
@@ -225,12 +270,19 @@ def _socket_table() -> str:
         return ""
 
 
-def read_slurm_jobs() -> list[SlurmJob]:
+def read_notes(table: str | None = None) -> list[Note]:
+    """Returns every note on this machine."""
+    pattern = rf" @{re.escape(_prefix())}N/(\d{{1,18}})/([a-z]+)/(\d{{1,12}}\.\d{{3}})/"
+    found = re.findall(pattern, table or socket_table())
+    return [Note(int(pid), kind, float(when)) for pid, kind, when in found]
+
+
+def read_slurm_jobs(table: str | None = None) -> list[SlurmJob]:
     """Returns the entry of every Slurm worker that was started from this machine."""
     numbers, roles = "([0-9a-z]{1,13})/" * 6, "|".join(get_args(Role))
     pattern = rf" @{re.escape(_prefix())}S([qsr])/{numbers}({roles})/(\S*)"
     by_ticket = {}
-    for state, *figures, role, detail in re.findall(pattern, _socket_table()):
+    for state, *figures, role, detail in re.findall(pattern, table or socket_table()):
         pid, job, cell, release_at, mib, ticket = (int(digits, 36) for digits in figures)
         by_ticket[ticket] = SlurmJob(
             pid, _JOB_STATES[state], job, unquote_plus(detail), role, cell, release_at, mib << 20
@@ -240,9 +292,9 @@ def read_slurm_jobs() -> list[SlurmJob]:
     return [latest[pid] for pid in sorted(latest)]
 
 
-def read() -> tuple[list[Label], list[Reservation]]:
+def read(table: str | None = None) -> tuple[list[Label], list[Reservation]]:
     """Returns every label and reservation on this machine."""
-    text = _socket_table()
+    text = table or socket_table()
     start, number = f" @{re.escape(_prefix())}", r"(\d{1,18})"
     roles = "|".join(get_args(Role))
     labels = [

@@ -1,11 +1,15 @@
 """Takes snapshots. Every function is thread-safe, and none raises for a missing driver."""
 
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 
 from tfalloc_magic.gpus import hardware
+from tfalloc_magic.gpus.idleness import MIN_SPAN, Idleness
 from tfalloc_magic.gpus.model import Snapshot
 from tfalloc_magic.gpus.owners import Owners
 from tfalloc_magic.gpus.processes import ProcessTable
@@ -16,6 +20,7 @@ _IDLE_GPU_USE = 64 * MIB
 
 # Each snapshot reuses what the one before it learned about processes.
 _last_table = ProcessTable()
+_last_idleness = Idleness()
 
 
 def snapshot() -> Snapshot:
@@ -29,16 +34,40 @@ def snapshot() -> Snapshot:
 
 def snapshot_with(kernels: Mapping[int, str | None]) -> Snapshot:
     """Returns a snapshot for a server, whose `kernels` gives each kernel's notebook by its pid."""
-    global _last_table
+    global _last_table, _last_idleness
     unnamed = hardware.read(sensors=True)
     table = ProcessTable(_last_table)
     owners = Owners(table, kernels)
-    named = tuple(owners.name_card(card) for card in unnamed.cards)
+    idleness = Idleness(_last_idleness)
+    named = idleness.mark([owners.name_card(card) for card in unnamed.cards], owners.notes)
     # Only with no GPU do the views list the host's kernels, which makes the search worth its cost.
     host = owners.host([] if named else table.find_kernels())
     on_slurm = owners.slurm_workers()
-    _last_table = table
+    _last_table, _last_idleness = table, idleness
     return replace(unnamed, cards=named, host=host, slurm_workers=on_slurm)
+
+
+def settled_snapshot() -> Snapshot:
+    """Returns a snapshot that says who is idle. It waits a moment if that takes a second look."""
+    first = snapshot()
+    if _last_idleness.is_settled:
+        return first
+    time.sleep(MIN_SPAN)
+    return snapshot()
+
+
+@contextmanager
+def remembering(file: Path) -> Iterator[None]:
+    """Carries what the block's snapshots learn about idleness from one process to the next."""
+    global _last_idleness
+    with suppress(OSError, ValueError, TypeError):
+        _last_idleness = Idleness.from_json(file.read_text("ascii"))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(_last_idleness.as_json(), "ascii")
 
 
 def cards() -> Snapshot:
