@@ -1,6 +1,7 @@
 """Tells what shows this process's output, and draws status lines there."""
 
 import html
+import os
 import sys
 import uuid
 from typing import Any, Literal
@@ -25,6 +26,18 @@ def current_frontend() -> Frontend:
     if shell is None:
         return "script"
     return "jupyter" if "IPKernelApp" in shell.config and hasattr(shell, "kernel") else "terminal"
+
+
+def in_hidden_request() -> bool:
+    """Returns whether the kernel is running code of its frontend's own, and not a user's cell.
+
+    A variable inspector's requests are silent. VS Code's only stay out of the history.
+    """
+    shell = running_shell()
+    request = shell.get_parent().get("content", {}) if hasattr(shell, "get_parent") else {}
+    # Voilà keeps the notebook's own cells out of the history.
+    has_history = not os.environ.get("SERVER_SOFTWARE", "").startswith("voila")
+    return bool(request.get("silent") or (has_history and request.get("store_history") is False))
 
 
 class LiveDisplay:

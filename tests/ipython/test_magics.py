@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import IPython
 import pytest
 
 from tests.gpusim.driver import Driver, holder, uuid
@@ -177,7 +178,9 @@ def test_help_documents_every_setting(kernel):
 )
 def test_tab_completes_settings(kernel, typed, completed):
     reply = kernel.reply_to(kernel.client.complete(typed))
-    assert sorted(typed[: reply["cursor_start"]] + m for m in reply["matches"]) == completed
+    offered = {typed[: reply["cursor_start"]] + match for match in reply["matches"]}
+    # IPython 7 adds its own completions to ours.
+    assert offered >= set(completed) if IPython.version_info < (8,) else offered == set(completed)
 
 
 def test_reloading_parks_a_kept_worker(kernel):

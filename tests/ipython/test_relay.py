@@ -2,6 +2,7 @@
 
 import os
 
+import ipykernel
 import pytest
 
 from tests.support.kernels import (
@@ -126,7 +127,9 @@ def test_an_interrupt_reaches_a_cell_that_waits_for_input(kernel):
 
 
 def test_the_debugger(kernel):
-    cell = kernel.start(isolated("x = 41\nbreakpoint()\ny = x"), allow_stdin=True)
+    # Under ipykernel 6.17, breakpoint() does nothing in an ordinary cell either.
+    stop = "breakpoint()" if ipykernel.version_info >= (6, 29) else "import pdb; pdb.set_trace()"
+    cell = kernel.start(isolated(f"x = 41\n{stop}\ny = x"), allow_stdin=True)
     for command in ("!x += 1", "continue"):
         kernel.client.get_stdin_msg(timeout=120)
         kernel.client.input(command)

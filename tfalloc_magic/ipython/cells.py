@@ -15,6 +15,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from tfalloc_magic.frontend import in_hidden_request
 from tfalloc_magic.ipython import cell_checks
 from tfalloc_magic.ipython.relay import GaugeRelay, Relay
 from tfalloc_magic.settings import Settings
@@ -65,7 +66,8 @@ class CellRunner:
         return Relay(Settings(), interrupts, self.manager.forward)
 
     def _before_cell(self, *_: object) -> None:
-        self.manager.report()
+        if not in_hidden_request():  # Nobody would see the news there.
+            self.manager.report()
 
     def _before_any_request(self) -> None:
         if self._requests_since_routed is not None:

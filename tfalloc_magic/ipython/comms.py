@@ -9,9 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import comm
-
-from tfalloc_magic.ipython_compat.widgets import Mirror
+from tfalloc_magic.frontend import running_shell
+from tfalloc_magic.ipython_compat.widgets import Mirror, create_comm
 from tfalloc_magic.workers.message_parts import as_plain_data
 from tfalloc_magic.workers.protocol import CommEvent, Published
 
@@ -24,7 +23,7 @@ def relay(event: Published, to_worker: Callable[[CommEvent], None]) -> None:
     comm_id, data = content["comm_id"], content.get("data") or {}
     if event.kind == "comm_open":
         _open(content, metadata, event.buffers, to_worker)
-    elif known := comm.get_comm_manager().comms.get(comm_id):
+    elif known := running_shell().kernel.comm_manager.comms.get(comm_id):
         if event.kind == "comm_close":
             known.close(data, metadata, event.buffers)
             _drop(comm_id)
@@ -50,7 +49,7 @@ def _open(
         _drop(twin.comm_id)
         forward("comm_close", message)
 
-    twin = comm.create_comm(
+    twin = create_comm(
         comm_id=content["comm_id"],
         target_name=content["target_name"],
         target_module=content.get("target_module"),

@@ -1,9 +1,6 @@
 """What `?` and Tab offer for the magics. Both are made from the one table of settings."""
 
 import re
-from typing import Any
-
-from IPython.core.completer import SimpleCompletion, context_matcher
 
 from tfalloc_magic.settings import KEYS, Scope
 
@@ -44,14 +41,11 @@ cell and keep its work, and twice to kill it. Settings that are not given come f
 """
 
 
-@context_matcher(identifier="tfalloc_magic")  # type: ignore[untyped-decorator]
-def complete(context: Any) -> Any:
-    """Completes an action, a setting that the line lacks so far, or a setting's value."""
-    typed = re.fullmatch(
-        r"\s*(%tfalloc|%%tf_isolated)((?:\s+\S+)*?)\s+(\S*)", context.text_until_cursor
-    )
+def complete(line: str) -> tuple[str, list[str]]:
+    """Returns the word begun, and the actions, missing settings or values that could finish it."""
+    typed = re.fullmatch(r"\s*(%tfalloc|%%tf_isolated)((?:\s+\S+)*?)\s+(\S*)", line)
     if not typed:
-        return {"completions": []}
+        return "", []
     magic, earlier, word = typed.groups()
     name, equals, value = word.partition("=")
     if equals:
@@ -61,9 +55,4 @@ def complete(context: Any) -> Any:
         offers = [name if name == "keep" else f"{name}=" for name in scope.keys]
         offers = [offer for offer in offers if not re.search(rf"\s{offer}", earlier)]
         offers += ACTIONS if magic == "%tfalloc" and not earlier else []
-    offers = [offer for offer in offers if offer.startswith(word)]
-    return {
-        "completions": [SimpleCompletion(offer, type="param") for offer in offers],
-        "matched_fragment": word,
-        "suppress": bool(offers),  # Paths and variables are IPython's to complete.
-    }
+    return word, [offer for offer in offers if offer.startswith(word)]

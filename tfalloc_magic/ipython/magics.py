@@ -21,6 +21,8 @@ from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.frameworks import lifecycle, patches
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.ipython import help
+from tfalloc_magic.ipython.vscode import NotebookName
+from tfalloc_magic.ipython_compat.completion import add_matcher
 from tfalloc_magic.settings import KEYS, Scope, Settings, parse
 from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.units import format_duration
@@ -38,6 +40,8 @@ class TfallocMagics(Magics):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
         self._label = Posting(Label(os.getpid(), "kernel", os.getpid()))
+        self._name = NotebookName(shell)
+        self._remove_matcher = add_matcher(shell, help.complete)
         self._router: Router | None = None
         """None until a cell needs a worker."""
         self._suspends = False
@@ -185,6 +189,8 @@ class TfallocMagics(Magics):
         if self._suspends:  # A suspended kernel stays so, and still resumes when it must.
             self._follow_suspend(Settings(suspend="off"))
         self._close_monitor()
+        self._remove_matcher()
+        self._name.close()
         self._label.withdraw()
 
 
@@ -205,7 +211,6 @@ def load(shell: Any) -> None:
     activity.watch()
     magics = TfallocMagics(shell)
     shell.register_magics(magics)
-    shell.Completer.custom_matchers.append(help.complete)
     lifecycle.prepare_kernel()
     this_process.apply_defaults()
     with suppress(SettingsError):  # A fault in TFALLOC_DEFAULTS has just been reported.
@@ -218,5 +223,4 @@ def unload(shell: Any) -> None:
     del shell.magics_manager.registry["TfallocMagics"]
     shell.magics_manager.magics["line"].pop("tfalloc")
     shell.magics_manager.magics["cell"].pop("tf_isolated")
-    shell.Completer.custom_matchers.remove(help.complete)
     patches.uninstall()

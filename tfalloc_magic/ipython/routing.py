@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
+from tfalloc_magic.frontend import in_hidden_request
 from tfalloc_magic.ipython.cells import CellRunner
 from tfalloc_magic.ipython_compat.running_cell import running_cell
 from tfalloc_magic.notices import say
@@ -157,9 +158,11 @@ def _override(owner: Any, name: str, method: Any) -> Callable[[], None]:
 
 
 def _is_ordinary_cell(result: Any) -> bool:
-    """Tells whether a request is the user's, and no isolated cell. Silent ones are a frontend's."""
+    """Tells whether a request is the user's, and no isolated cell."""
     info = getattr(result, "info", None)
-    return bool(info and not info.silent and not info.raw_cell.lstrip().startswith("%%tf_isolated"))
+    if not info or info.silent or in_hidden_request():
+        return False
+    return not info.raw_cell.lstrip().startswith("%%tf_isolated")
 
 
 def _is_ours(statement: ast.stmt) -> bool:

@@ -3,10 +3,12 @@
 import atexit
 import os
 import signal
+import threading
 from collections.abc import Callable
 from typing import Any, Literal
+from weakref import WeakSet
 
-from tfalloc_magic.frontend import running_shell
+from tfalloc_magic.frontend import in_hidden_request, running_shell
 from tfalloc_magic.gpus import cuda
 from tfalloc_magic.notices import say_once
 from tfalloc_magic.settings import Settings
@@ -27,6 +29,10 @@ class _Requests:
 
     def __init__(self) -> None:
         self._attached = False
+        self._hidden: dict[threading.Thread, set[threading.Thread]] = {}
+        """By the thread that serves a hidden request: the other threads at its start."""
+        self._hidden_threads: WeakSet[threading.Thread] = WeakSet()
+        """Those that hidden requests have started. VS Code reads variables in such a thread."""
 
     def attach(self) -> None:
         """Starts reporting. A request that is being served counts as begun."""
@@ -36,23 +42,37 @@ class _Requests:
         for event in ("pre_execute", "pre_run_cell", "post_execute", "post_run_cell"):
             shell.events.register(event, getattr(self, event))
         _prepare_exit()
+        policy.suspender.may_resume = self._works_for_user
         if shell.displayhook.exec_result is not None:
             policy.begin_request()
             policy.suspender.in_cell = True
 
+    def _works_for_user(self) -> bool:
+        """Returns false if the calling thread only works for a hidden request."""
+        thread = threading.current_thread()
+        is_new = any(thread not in earlier for earlier in list(self._hidden.values()))
+        started_by_one = is_new or thread in self._hidden_threads
+        # A pool's thread may have been started by a hidden request, and now serve a cell.
+        return thread not in self._hidden and (policy.suspender.in_cell or not started_by_one)
+
     def pre_execute(self) -> None:
+        if in_hidden_request():
+            self._hidden.setdefault(threading.current_thread(), set(threading.enumerate()))
         policy.begin_request()
 
     def pre_run_cell(self, *_: Any) -> None:
-        policy.suspender.in_cell = True
+        if not in_hidden_request():
+            policy.suspender.in_cell = True
 
     def post_execute(self) -> None:
-        policy.suspender.in_cell = False
+        if earlier := self._hidden.pop(threading.current_thread(), None):
+            self._hidden_threads.update(set(threading.enumerate()) - earlier)
+        else:
+            policy.suspender.in_cell = False
         policy.end_request()
 
-    def post_run_cell(self, result: Any) -> None:
-        # VS Code's own requests are not silent, but stay out of the history.
-        if getattr(getattr(result, "info", None), "store_history", True):
+    def post_run_cell(self, *_: Any) -> None:
+        if not in_hidden_request():
             policy.end_activity()
         _prepare_exit()
 

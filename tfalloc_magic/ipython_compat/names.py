@@ -3,6 +3,8 @@
 import sys
 from typing import Any, cast
 
+import IPython
+
 from tfalloc_magic.private_names import Attribute, optional
 
 FILENAME_MAP = Attribute("IPython's CachingCompiler", "_filename_map")
@@ -13,6 +15,8 @@ VIEW_COUNT = Attribute("ipywidgets.Widget", "_view_count")
 
 def cell_numbers(shell: Any) -> dict[str, int]:
     """Returns the shell's own table of the execution count for each cell's file name."""
+    if IPython.version_info < (8,):  # Its own tracebacks name files too.
+        return {}
     with optional("tracebacks from a worker name files in place of cells"):
         return cast(dict[str, int], FILENAME_MAP(shell.compile))
     return {}

@@ -6,7 +6,17 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
+import ipywidgets
 from ipywidgets import Widget
+
+
+def create_comm(**options: Any) -> Any:
+    """Opens a comm of the class that this release of ipywidgets takes for a widget's."""
+    if hasattr(ipywidgets, "comm"):
+        return ipywidgets.comm.create_comm(**options)
+    from ipykernel.comm import Comm  # Before 7.8 and 8.1, it takes only this deprecated one.
+
+    return Comm(**options)
 
 
 class Mirror(Widget):  # type: ignore[misc]

@@ -6,10 +6,12 @@ that has got as far as the driver can do none of that.
 
 import dis
 import sys
+import weakref
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from tfalloc_magic.errors import SuspendError
 from tfalloc_magic.frameworks import gpu_use
 
 _monitoring: Any = getattr(sys, "monitoring", None)
@@ -79,5 +81,15 @@ class EntryHook:
         __tracebackhide__ = True
         if not self._armed:
             sys.setprofile(None)
-        elif event == "call" and frame.f_code not in self._seen and self._look_at(frame):
-            self._seen.add(frame.f_code)
+        elif event == "call" and frame.f_code not in self._seen:
+            try:
+                if self._look_at(frame):
+                    self._seen.add(frame.f_code)
+            except SuspendError as refusal:
+                # Python removes a profiler that raises, and the caller may catch this and go on.
+                weakref.finalize(refusal, self._profile_again).atexit = False
+                raise
+
+    def _profile_again(self) -> None:
+        if self._armed and sys.getprofile() is None:
+            sys.setprofile(self._profile)

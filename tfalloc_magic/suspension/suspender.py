@@ -61,6 +61,8 @@ class Suspender:
         self.resumed_at = 0.0
         self.in_cell = False
         """Whether the user is waiting for a cell, as opposed to a completion or the like."""
+        self.may_resume: Callable[[], bool] = lambda: True
+        """Whether the calling thread may bring the process back. A variable viewer's may not."""
         self.changed = threading.Condition()
         self._link = GuardianLink(self.changed, self._handle)
         self._hook = EntryHook(self._on_entry)
@@ -155,6 +157,8 @@ class Suspender:
         __tracebackhide__ = True
         thread = threading.current_thread()
         if self.state is not State.RUNNING and not thread.name.startswith("tfalloc-"):
+            if not self.may_resume():
+                raise SuspendError("The notebook is suspended. Run %tfalloc resume to see this.")
             # Outside a cell there is no button to interrupt the kernel's own thread.
             may_queue = self.in_cell or thread is not threading.main_thread()
             self.resume(self.patience() if may_queue else 0)

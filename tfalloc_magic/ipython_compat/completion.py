@@ -1,0 +1,31 @@
+"""Adds a source of completions to IPython, whose interface for that changed in 8.6."""
+
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core import completer
+
+Offers = Callable[[str], tuple[str, list[str]]]
+"""Takes the line up to the cursor. Returns the part at its end to replace, and what could."""
+
+
+def add_matcher(shell: Any, offers: Offers) -> Callable[[], None]:
+    """Adds the source, and returns the function that removes it."""
+
+    def before_8_6(word: str) -> list[str]:
+        fragment, texts = offers(shell.Completer.text_until_cursor)
+        return [word.removesuffix(fragment) + text for text in texts]
+
+    def since_8_6(context: Any) -> Any:
+        fragment, texts = offers(context.text_until_cursor)
+        return {
+            "completions": [completer.SimpleCompletion(text, type="param") for text in texts],
+            "matched_fragment": fragment,
+            "suppress": bool(texts),  # Otherwise paths and variables are IPython's to complete.
+        }
+
+    matcher: Any = before_8_6
+    if hasattr(completer, "context_matcher"):
+        matcher = completer.context_matcher(identifier="tfalloc_magic")(since_8_6)
+    shell.Completer.custom_matchers.append(matcher)
+    return lambda: shell.Completer.custom_matchers.remove(matcher)
