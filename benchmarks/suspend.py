@@ -1,4 +1,4 @@
-"""A suspended kernel that holds ResNet50, beside a new worker and the driver's bare calls.
+"""ResNet50 in a suspended kernel and in a new worker, beside an ordinary kernel.
 
 It needs a real GPU, and gives no rows without one.
 """
@@ -28,6 +28,7 @@ model.compile("sgd", "sparse_categorical_crossentropy")
 """
 FIT = "history = model.fit(x, y, epochs={}, verbose=0)"
 ONE_FIT = FIT.format(1)
+PREDICT = "classes = model.predict(x, verbose=0)"
 
 
 def _bare_resume(kernel: Kernel) -> float:
@@ -73,12 +74,15 @@ def measure() -> list[Row]:
         ours.ok(f"{SHARE} suspend=1h")
         plain.ok(SHARE)
         workers.ok(SHARE)
-        first = BUILD + ONE_FIT
-        started = [(ours, first), (plain, first), (workers, isolated(first))]
-        for kernel, cell in [(kernel, kernel.start(code)) for kernel, code in started]:
-            assert kernel.finish(cell, timeout=600).reply["status"] == "ok", cell.text
-        new_worker = seconds(lambda: workers.isolated(ONE_FIT, timeout=600))
-        second_fit, ordinary, resume, bare = _take_turns(
+        for first in (BUILD + ONE_FIT, PREDICT):
+            started = [(ours, first), (plain, first), (workers, isolated(first))]
+            for kernel, cell in [(kernel, kernel.start(code)) for kernel, code in started]:
+                assert kernel.finish(cell, timeout=600).reply["status"] == "ok", cell.text
+        worker_fit = seconds(lambda: workers.isolated(ONE_FIT, timeout=600))
+        worker_predict = seconds(lambda: workers.isolated(PREDICT, timeout=600))
+        predict = _after_suspension(ours, PREDICT)
+        plain_predict = seconds(lambda: plain.ok(PREDICT))
+        fit, plain_fit, resume, bare = _take_turns(
             3,
             lambda: _after_suspension(ours, ONE_FIT),
             lambda: seconds(lambda: plain.ok(ONE_FIT)),
@@ -92,10 +96,19 @@ def measure() -> list[Row]:
         )
         suspend = seconds(lambda: ours.ok("%tfalloc suspend"))
         cpu, plain_cpu = _idle_cpu([ours, plain])
-    again = "Resuming, and a second `fit` of ResNet50"
+    kept = "an ordinary kernel"
     return [
-        Row(again, second_fit, new_worker, "a new worker", "s", "under 3 s", second_fit < 3),
-        Row(again, second_fit, ordinary, "a kernel that kept the GPU"),
+        Row("Second `fit`, with resuming", fit, plain_fit, kept, "s", "3 s", fit < 3),
+        Row("Second `fit`, new worker", worker_fit, plain_fit, kept, "s", "12 s", worker_fit <= 12),
+        Row("Second `predict`, with resuming", predict, plain_predict, kept),
+        Row(
+            "Second `predict`, new worker",
+            worker_predict,
+            plain_predict,
+            kept,
+            goal="4 s",
+            met=worker_predict <= 4,
+        ),
         Row("Resuming", resume, bare, "the driver's calls", "s", "1.15x", resume <= 1.15 * bare),
         Row("Suspending", suspend, resume, "resuming"),
         Row(

@@ -38,3 +38,20 @@ def test_a_cache_that_refuses_writes_does_not_fail_a_compilation(tmp_path):
     output = scripts.run(source, {**CPU_ONLY, "XDG_CACHE_HOME": tmp_path})
     assert output.told == [False, [True, False], 8]
     assert not [path for path in tmp_path.glob("tfalloc/**/*") if path.is_file()]
+
+
+def test_a_models_second_fit_finds_its_program_whatever_ran_before(tf_nb, tmp_path):
+    opening = f"""
+        import os
+        from tfalloc_magic.frameworks.tensorflow import xla_cache
+        os.environ["TF_XLA_FLAGS"] = "--tf_xla_persistent_cache_directory={tmp_path}/programs"
+        xla_cache.use("card")
+    """
+    fit = "    model.fit(np.eye(2), np.ones(2), verbose=0)"
+    build = """    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        model.compile("adam", "mse", jit_compile=True)
+    """
+    tf_nb.quiet(opening + build + fit)
+    programs = set(tmp_path.glob("programs/*"))
+    tf_nb.quiet(opening + "    tf.constant(1.0) + 2\n    " + fit)
+    assert set(tmp_path.glob("programs/*")) == programs != set()

@@ -8,10 +8,15 @@ import hashlib
 import os
 import sys
 import tempfile
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tfalloc_magic import syscalls
+from tfalloc_magic.frameworks import patches
+from tfalloc_magic.frameworks.tensorflow._compat import xla as compat
 from tfalloc_magic.units import GIB, MIB
 
 LIMIT = GIB
@@ -20,6 +25,30 @@ _TRIAL_SIZE = 64 * MIB
 _DIRECTORY_FLAG = "--tf_xla_persistent_cache_directory"
 _AUTOTUNE_FLAG = "--xla_gpu_per_fusion_autotune_cache_dir"
 _AUTOTUNE_SINCE = (2, 19)  # An XLA that does not know a flag aborts.
+
+_steps_of_size: Counter[int] = Counter()
+
+
+def _name_repeatably(
+    define: Callable[..., Any], name: str, graph: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Gives each step that Keras traces a name that is the same in every worker.
+
+    The name is part of the cache's key, and TensorFlow's own number counts every tensor made so
+    far. Other functions keep that number, since an exported graph may take them elsewhere.
+    """
+    # The trace that builds the optimizer never runs, and no later worker has one.
+    if name.removeprefix(compat.KERAS_STEP).isdigit() and not compat.trace_created_variables():
+        size = len(graph.get_operations())  # It tells training from prediction, in any order.
+        _steps_of_size[size] += 1
+        name = f"{compat.KERAS_STEP}{size}_{_steps_of_size[size]}"
+    return define(name, graph, *args, **kwargs)
+
+
+_REPEATABLE_NAMES = patches.Feature(
+    "a new worker may compile a model again that is already in XLA's cache",
+    [patches.around(compat.DEFINE_FUNCTION, _name_repeatably, "name", "graph")],
+)
 
 
 def cache_home() -> Path:
@@ -32,8 +61,10 @@ def use(hardware: str) -> None:
 
     Programs are kept apart by `hardware`, host and version.
     """
-    version = getattr(sys.modules.get("tensorflow"), "__version__", None)
-    if not version or _DIRECTORY_FLAG in os.environ.get("TF_XLA_FLAGS", ""):
+    if not (version := getattr(sys.modules.get("tensorflow"), "__version__", None)):
+        return
+    patches.install(_REPEATABLE_NAMES)
+    if _DIRECTORY_FLAG in os.environ.get("TF_XLA_FLAGS", ""):
         return
     key = hashlib.sha256(f"{version} {os.uname().nodename} {hardware}".encode()).hexdigest()[:16]
     root = cache_home() / "xla"
