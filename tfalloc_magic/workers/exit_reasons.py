@@ -8,15 +8,17 @@ from contextlib import contextmanager
 
 from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.frameworks.tensorflow import xla_cache
+from tfalloc_magic.gpus import registry
 from tfalloc_magic.shares.limits import thread_failure_advice
 from tfalloc_magic.shares.plan import Plan
+from tfalloc_magic.workers.handle import Handle
 from tfalloc_magic.workers.message_parts import ErrorReport
 from tfalloc_magic.workers.protocol import Exited
 
 _CAUSES = {
     "SIGKILL": "Most likely the host ran out of memory, or someone killed it. "
     "Smaller batches or fewer copies of the data need less.",
-    "SIGTERM": "Someone stopped it, from the GPU sidebar or with kill.",
+    "SIGTERM": "Someone stopped it, as with kill.",
     "SIGABRT": "Native code aborted it, as TensorFlow and CUDA do after a failed check. "
     "Their last words are in the output; loglevel=info shows more.",
     "SIGSEGV": "Native code crashed. Libraries that do not match each other, such as TensorFlow "
@@ -52,11 +54,14 @@ def advice_for_error(error: ErrorReport, plan: Plan) -> str | None:
     return _advice_for(f"{error.name}: {error.text}", plan)
 
 
-def explain(event: Exited, plan: Plan, recent_errors: str) -> str:
+def explain(event: Exited, worker: Handle, recent_errors: str) -> str:
     """Explains the end of a worker that had started. `recent_errors` is the end of its stderr."""
+    if any(note.kind == "stopped" and note.pid == worker.pid for note in registry.read_notes()):
+        forced = " It did not end, so SIGKILL followed." * (event.code == -signal.SIGKILL)
+        return f"The worker was stopped from the GPU sidebar, with SIGTERM.{forced}"
     if event.reason:
         return event.reason
-    code, advice = event.code, _advice_for(recent_errors, plan)
+    code, advice = event.code, _advice_for(recent_errors, worker.plan)
     if code is None:
         return "The worker was killed by SIGKILL, because the template that it came from ended."
     if code >= 0 and event.log:

@@ -202,14 +202,18 @@ class WorkerManager:
 
     def ask(self, question: protocol.Message) -> Any:
         """Returns the kept worker's answer, or None if there is no worker or it is at work."""
+        return self.if_idle(lambda session, request: session.ask(request, question))
+
+    def if_idle(self, inquiry: Callable[[WorkerSession, PendingRequest], Any]) -> Any:
+        """Returns what `inquiry` learns from the kept worker, or None as `ask` does."""
         if not self._lock.acquire(timeout=0.2):
             return None
         try:
-            return None if self._in_use else self._ask(question)
+            return None if self._in_use else self._inquire(inquiry)
         finally:
             self._lock.release()
 
-    def _ask(self, question: protocol.Message) -> Any:
+    def _inquire(self, inquiry: Callable[[WorkerSession, PendingRequest], Any]) -> Any:
         with self.using() as interrupts:
             if not (session := self.session):
                 return None
@@ -217,7 +221,7 @@ class WorkerManager:
                 session.handle, listener := self._new_listener(interrupts), interrupts
             )
             try:
-                answer = session.ask(request, question)
+                answer = inquiry(session, request)
             except (TfallocError, Stopped) as error:
                 session.news.append(str(error))
                 return None

@@ -84,13 +84,18 @@ def held(undelivered: Mapping[str, str], may_give_up: bool) -> list[str]:
     ]
 
 
-def forecast(found: Forecast, undelivered: Mapping[str, str]) -> str:
-    """Returns the answer to `%tfalloc release --dry-run`."""
+def costs(found: Forecast, undelivered: Mapping[str, str]) -> list[str]:
+    """Returns a sentence for each thing that a release would end, lose or be held for."""
     lines = [f"{work} would be ended." for work in found.unfinished]
     lines += map(REQUESTED.reword, found.losses)
     lines += _by_reason(undelivered, "would be lost, unless one more try succeeds")
     new = {name: why for name, why in found.withheld.items() if name not in undelivered}
-    lines += _by_reason(new, "would keep the worker from its release")
+    return lines + _by_reason(new, "would keep the worker from its release")
+
+
+def forecast(found: Forecast, undelivered: Mapping[str, str]) -> str:
+    """Returns the answer to `%tfalloc release --dry-run`."""
+    lines = costs(found, undelivered)
     if not lines:
         return "A release would end nothing that is running, and lose no value."
     return "\n".join(["At a release:", *(f"- {line}" for line in lines)])

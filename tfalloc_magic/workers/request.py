@@ -102,7 +102,7 @@ class PendingRequest:
                 raise error
             case protocol.Exited():
                 recent = b"".join(self._recent_errors).decode(errors="replace")
-                raise WorkerError(exit_reasons.explain(event, self.handle.plan, recent))
+                raise WorkerError(exit_reasons.explain(event, self.handle, recent))
             case _:
                 if isinstance(event, protocol.Printed) and event.stream == "stderr":
                     self._recent_errors.append(event.data[-2000:])

@@ -21,6 +21,7 @@ kernel's next request.
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
@@ -119,7 +120,7 @@ class WorkerSession:
             if self.alive and request.in_step and (self._cells_run or request.started):
                 self._enter(before)
                 raise
-            losses = self._losses()
+            losses = self._describe_losses()
             self.close()
             traceback.clear_frames(error.__traceback__)  # They may hold large values.
             if isinstance(error, TfallocError | Stopped):
@@ -172,10 +173,17 @@ class WorkerSession:
 
     def preview_release(self, request: PendingRequest) -> str:
         """Returns what a release would end or lose."""
+        return release_notices.forecast(self._preview(request), self.held)
+
+    def forecast(self, request: PendingRequest) -> list[str]:
+        """Returns the same as sentences, for the sidebar's release, which gives no value up."""
+        found = self._preview(request)
+        return release_notices.costs(replace(found, withheld=self.held | found.withheld), {})
+
+    def _preview(self, request: PendingRequest) -> protocol.Forecast:
         with self._serving(request, State.BUSY):
             request.impatient = bool(self.held)  # As that release would be.
-            found = request.send(protocol.Preview(None), protocol.Forecast)
-        return release_notices.forecast(found, self.held)
+            return request.send(protocol.Preview(None), protocol.Forecast)
 
     def fetch(self, request: PendingRequest, only: tuple[str, ...] | None = None) -> list[str]:
         """Updates the notebook from the worker, which stays. Returns the notices."""
@@ -295,7 +303,7 @@ class WorkerSession:
         try:
             if isinstance(event, protocol.Exited):
                 request.in_step = False
-                raise TfallocError(exit_reasons.explain(event, self.handle.plan, ""))
+                raise TfallocError(exit_reasons.explain(event, self.handle, ""))
             if event is None and (work := request.send(protocol.AskBusy(), protocol.Answer).value):
                 self._waited_for_work = True
                 return _RECHECK, work[0]
@@ -308,7 +316,7 @@ class WorkerSession:
                 self.handle.post(protocol.Declined())
         except (Exception, Stopped) as error:
             if isinstance(error, Stopped) or not request.in_step:
-                self.news.append(f"{error} {self._losses()}")
+                self.news.append(f"{error} {self._describe_losses()}")
                 self.close()
                 return None
             undelivered = self._decline(error)
@@ -331,7 +339,8 @@ class WorkerSession:
                     receipt = self.link.commit(unpacked, None, stop)
                 self.news += release_notices.released(receipt, values.unfinished, occasion)
             except Exception as error:
-                self.news.append(f"The values could not be committed: {error!r}. {self._losses()}")
+                losses = self._describe_losses()
+                self.news.append(f"The values could not be committed: {error!r}. {losses}")
             self.state = State.CLOSED
             self.link.close()
 
@@ -341,21 +350,24 @@ class WorkerSession:
         self.link.close()
         self.handle.close()
 
+    def losses(self) -> tuple[list[str], list[str]]:
+        """Returns the variables that the worker's death would lose, and those that it sets back."""
+        lost, reverted = self.link.losses(self.unreturned)
+        return lost, reverted + sorted(self.held.keys() - {*lost, *reverted})
+
     def _at_risk(self) -> list[str]:
         """Returns the variables of which the worker may have the only or the newest version."""
-        lost, reverted = self.link.losses(self.unreturned)
-        return sorted({*lost, *reverted, *self.held})
+        return sorted(name for names in self.losses() for name in names)
 
     def _stakes(self) -> str:
         names = self._at_risk()
         return "what it has done" + (f" ({listed(names)})" if names else "")
 
-    def _losses(self) -> str:
+    def _describe_losses(self) -> str:
         """Says what the worker's death has cost."""
         if not self._cells_run:
             return "The variables are as they were before the cell."
-        lost, reverted = self.link.losses(self.unreturned)
-        reverted += sorted(self.held.keys() - {*lost, *reverted})
+        lost, reverted = self.losses()
         sentences = []
         if lost:
             sentences.append(f"Lost with the kept worker: {', '.join(lost)}.")
