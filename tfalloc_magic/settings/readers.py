@@ -39,6 +39,20 @@ _YES = ("on", "true", "yes", "y", "1", "enable", "enabled")
 _NO = ("off", "false", "no", "n", "0", "disable", "disabled")
 _NO_TIME = ("off", "no", "none", "false")
 _ZERO_SHARE = "a share must be above 0. To use no GPU, write gpu=none"
+_GPU_WORDS = {
+    **dict.fromkeys(
+        ("one", "single", "on", "yes", "true", "best", "free", "freest", "gpu", "cuda"),
+        "write gpu=auto for the freest GPU, or a GPU's number, as in gpu=0",
+    ),
+    **{
+        word: f"write gpu=auto:{count} for the {word} freest GPUs, or a GPU's number, as in gpu=0"
+        for count, word in enumerate(("two", "three", "four", "five", "six", "seven", "eight"), 2)
+    },
+    **{word: f"write gpu={n}" for n, word in enumerate(("first", "second", "third", "fourth"))},
+    "zero": "write gpu=0 for the first GPU, or gpu=none for the CPU",
+    "both": "write gpu=all",
+}
+"""What to write in place of a word that describes a choice of GPUs."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +115,8 @@ def gpu(text: str) -> GpuChoice:
         if not 1 <= wanted <= _MAX_GPUS:
             raise ValueError(f"auto takes 1 to {_MAX_GPUS} GPUs, as in gpu=auto:2")
         return GpuChoice("auto", count=wanted)
+    if advice := _GPU_WORDS.get(word):  # By their spelling, "one" and "on" are nearest to "none".
+        raise ValueError(advice)
     names = [name for item in _items(text) for name in _gpu_names(item)]
     if not 1 <= len(names) <= _MAX_GPUS:
         raise ValueError(f"name 1 to {_MAX_GPUS} GPUs, or write gpu=none for the CPU")
@@ -154,7 +170,7 @@ def size(text: str) -> int:
     units = r"([kmgt])(?:i?[bo]?|i?bytes?|(?:ilo|ega|iga|era|ibi|ebi)bytes?|igs?|egs?)|(b|bytes?)"
     found = re.fullmatch(rf"({_NUMBER})\s*(?:{units})?", word)
     if not found:
-        if re.fullmatch(rf"{_NUMBER}\s*%", word):
+        if (percent := re.fullmatch(rf"({_NUMBER})\s*%", word)) and 0 < _number(percent[1]) <= 100:
             raise ValueError(f"it needs a size. For a share of the GPU, write frac={word}")
         raise ValueError("write a size such as 8GB or 512MiB")
     value = _number(found[1], word[found.end(1) :].strip().upper())
@@ -162,8 +178,7 @@ def size(text: str) -> int:
         value *= 1024 ** ("kmgt".index(found[2]) + 1)
     elif not found[3] and 0 < value < 64 * MIB:  # A larger bare number can only be bytes.
         likely = f"{found[1]}{'GB' if value <= 256 else 'MiB'}"
-        share = f", or frac={found[1]} for a share of the GPU" if value < 1 else ""
-        raise ValueError(f"it is ambiguous without a unit. Write {{key}}={likely}{share}")
+        raise ValueError(f"it is ambiguous without a unit. Write {{key}}={likely}")
     if value >= 1 << 50:
         raise ValueError("it is too large. Write a size such as 8GB")
     return int(value)
@@ -171,6 +186,8 @@ def size(text: str) -> int:
 
 def positive_size(text: str) -> int:
     """Reads the size of a share, which cannot be 0."""
+    if re.fullmatch(r"0?[.,]\d*[1-9]\d*", word := _folded(text)):  # As gigabytes it is too small.
+        raise ValueError(f"it needs a unit. For a share of the GPU, write frac={word}")
     if value := size(text):
         return value
     raise ValueError(_ZERO_SHARE)

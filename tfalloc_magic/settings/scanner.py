@@ -74,7 +74,7 @@ class Scanner:
             elif key.is_flag and not equals:
                 yield name, True
             else:
-                raise SettingsError(f"{name} needs a value: write {name}=VALUE.")
+                raise SettingsError(f"{name} needs a value: write {key.example}. {key.help}")
 
     def _match(self, pattern: re.Pattern[str], ahead: int = 0) -> re.Match[str] | None:
         """Matches the pattern here, without moving past it."""

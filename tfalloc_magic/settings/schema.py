@@ -57,6 +57,11 @@ class Key:
     """Other names that are accepted for it."""
 
     @property
+    def example(self) -> str:
+        """The setting with a usual value, as in ``mem=4GB``."""
+        return f"{self.name}={self.offers[0] if self.offers else 'VALUE'}"
+
+    @property
     def is_flag(self) -> bool:
         """Whether its name alone turns it on, and `no-` before its name turns it off."""
         return self.read is readers.switch
@@ -149,17 +154,24 @@ def find_key(typed: str) -> Key | None:
     return _ACCEPTED.get(_squeeze(readers.normalize(typed)))
 
 
-def require_key(typed: str) -> Key:
-    """Returns the setting that a name stands for, or raises with the name that was likely meant."""
-    if key := find_key(typed):
-        return key
+def likely_meant(typed: str) -> str | None:
+    """Returns the setting's name, or ``gpu=...``, for which an unknown name was likely typed."""
     word = _squeeze(typed)[:40]
-    known = {name: key.name for name, key in _ACCEPTED.items()}
+    if word in ("auto", "all", "none", "cpu") or word.rstrip("0123456789") == "gpu":
+        return f"gpu={word.removeprefix('gpu')}"
+    # `in` and `on` are close to every short word that contains them, such as "info".
+    known = {name: key.name for name, key in _ACCEPTED.items() if len(name) > 2}
     known |= {other: name for name, others in _IN_OTHER_TOOLS.items() for other in others}
     near = [known[match] for match in get_close_matches(word, known, 1, 0.65)]
     # In a short name, swapped letters can score too low to be a close match.
     near += [name for name in KEYS if sorted(name) == sorted(word)]
-    if word in ("auto", "all", "none", "cpu") or word.rstrip("0123456789") == "gpu":
-        near = [f"gpu={word.removeprefix('gpu')}"]
-    advice = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(KEYS)}."
+    return near[0] if near else None
+
+
+def require_key(typed: str) -> Key:
+    """Returns the setting that a name stands for, or raises with the name that was likely meant."""
+    if key := find_key(typed):
+        return key
+    near = likely_meant(typed)
+    advice = f"Did you mean {near}?" if near else f"The settings are {', '.join(KEYS)}."
     raise SettingsError(f"There is no setting {typed[:40]!r}. {advice}")

@@ -119,8 +119,8 @@ def check(settings: Settings) -> None:
     """Refuses what is wrong on any machine."""
     if settings.frac is not None and settings.frac > 1 and not settings.unified:
         raise ShareError(
-            f"frac={settings.frac:g} is more than the whole GPU. For {settings.frac:g} percent, "
-            f"write frac={settings.frac:g}%. To exceed the GPU, add unified=on."
+            f"A share of {100 * settings.frac:g}% is more than the whole GPU. Write a part of it, "
+            "as in frac=5%, or frac=1 for all that is free. To exceed the GPU, add unified=on."
         )
     if settings.mem is not None and settings.mem < smallest_share(settings):
         raise SettingsError(too_small(settings, settings.mem))
