@@ -9,8 +9,6 @@ import pytest
 from tests.support.kernels import isolated, wait_until
 from tests.support.processes import PID, alive, drop_garbage, limited, short_of_memory, waiting_for
 
-pytestmark = pytest.mark.core
-
 MIB = 1 << 20
 BIG = "np.full(100 << 20, 7, 'uint8')"
 TROUBLE = """
@@ -86,6 +84,7 @@ def test_many_small_parts_that_are_too_large_together(kernel):
         check_saving(kernel, pid, "sum(map(len, big)) // 3")
 
 
+@pytest.mark.core
 def test_a_held_value_arrives_whole_once_there_is_room(kernel):
     kernel.ok("log = []; alias = log; old = np.zeros(100 << 20, 'uint8')")
     code = f"old[5] = 5; log.append(1); d = {{'score': .97, 'big': {BIG}}}; big = d['big']"
@@ -192,6 +191,7 @@ def test_an_interrupt_abandons_only_the_value_that_blocks(kernel, mark, hook, me
     assert "b did not come back" in kernel.ok("%tfalloc release").stderr and not alive(pid)
 
 
+@pytest.mark.core
 def test_an_interrupt_frees_a_cell_from_an_idle_release_that_blocks(kernel, mark):
     kernel.ok("%tfalloc isolate=all idle=0.2s")
     pid = int(kernel.ok(f"b.v = 1; b.blocks = 'get'\n{PID}").value)
@@ -205,6 +205,7 @@ def test_an_interrupt_frees_a_cell_from_an_idle_release_that_blocks(kernel, mark
     assert kernel.ok("b.blocks = None; b.v, 'ran' in dir()").value == "(1, False)"
 
 
+@pytest.mark.core
 def test_an_interrupt_frees_the_kernel_from_a_released_value_that_blocks(kernel, mark):
     kernel.ok("%tfalloc isolate=all idle=0.2s")
     pid = int(kernel.ok(f"c = Box(); c.v, c.blocks, c.mark = 1, 'set', b.mark\n{PID}").value)
@@ -267,6 +268,7 @@ def test_a_misspelt_name_is_refused_before_the_cell_runs(kernel, settings, words
     assert words in result.error and result.stdout == ""
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     "code",
     [
@@ -281,6 +283,7 @@ def test_a_name_that_is_bound_indirectly_is_not_refused(kernel, code):
     assert kernel.isolated(code, "out=made").stderr == "" and kernel.eval("'made' in dir()")
 
 
+@pytest.mark.core
 def test_names_in_a_kept_worker_count(kernel):
     kernel.ok("%tfalloc isolate=all")
     kernel.ok("hidden = 1")
