@@ -188,7 +188,8 @@ class Soak:
         self.end(running)
         (self.folder / "go").touch()
         if then == "stuck":
-            assert ("extra" if phase == "building" else "gate") in running.stderr, running.text
+            named = "extra stays parked" if phase == "building" else "gate could not be brought"
+            assert named in running.stderr, running.text
         self.kernel.ok("%tfalloc release\ngate, extra = Gate(), None")
         self.check(f"{phase}, {then}", may_be_lost=(phase, then) == ("packing", "again"))
 
