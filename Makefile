@@ -30,6 +30,19 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# The tests of PyTorch, JAX and Keras on them run once this has been made. PyTorch comes through pip,
+# which takes a build for the CPU if its configuration offers one. PyPI's needs 3 GB more, for CUDA.
+FRAMEWORKS_PYTHON ?= $(PYTHON)
+export TFALLOC_TEST_FRAMEWORKS_PYTHON ?= $(wildcard $(CURDIR)/.venv-frameworks/bin/python)
+
+.venv-frameworks/.has-frameworks: pyproject.toml .ci/frameworks.txt | $(VENV)/bin/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(FRAMEWORKS_PYTHON) $(@D)
+	$(FRAMEWORKS_PYTHON) -m pip --python $(@D)/bin/python install --quiet --no-compile --no-deps \
+		$(shell grep ^torch .ci/frameworks.txt)
+	$(BIN)/uv pip install --quiet --native-tls --python $(@D)/bin/python \
+		--requirements pyproject.toml --requirements .ci/frameworks.txt
+	touch $@
+
 $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv

@@ -19,6 +19,7 @@ GROUPS = [
     "tests/test_installs.py",
     "tests/workers/",
     "tests/ipython/",
+    "tests/frameworks/others/",
     "tests/frameworks/",
     "tests/shares/",
     "tests/transfer/",

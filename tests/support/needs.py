@@ -24,3 +24,10 @@ def other_python():
     python = os.environ.get("TFALLOC_TEST_OTHER_PYTHON")
     need(python, "set TFALLOC_TEST_OTHER_PYTHON to a Python with another TensorFlow")
     return python
+
+
+def frameworks_python():
+    """Returns an interpreter that has PyTorch, JAX and Keras. CI's has no TensorFlow."""
+    python = os.environ.get("TFALLOC_TEST_FRAMEWORKS_PYTHON")
+    need(python, "needs PyTorch, JAX and Keras: make .venv-frameworks/.has-frameworks")
+    return python

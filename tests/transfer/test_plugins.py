@@ -61,13 +61,10 @@ def test_registering_twice_is_harmless_and_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", source], text=True) == "4 set()\n"
 
 
-@pytest.mark.parametrize(
-    ("package", "name"), [("torch", "Tensor"), ("jaxlib", "ArrayImpl"), ("cupy", "ndarray")]
-)
-def test_an_array_on_a_gpu_is_built_only_in_workers(nb, tmp_path, package, name):
-    (tmp_path / f"{package}.py").write_text(GPU_ARRAY.replace("NAME", name))
-    nb.quiet(f"import {package}; array = {package}.{name}()")
-    assert nb.eval("repr(array)").startswith(f"<parked {name} (2, 3), ")
+def test_an_array_of_cupy_is_built_only_in_workers(nb, tmp_path):
+    (tmp_path / "cupy.py").write_text(GPU_ARRAY.replace("NAME", "ndarray"))
+    nb.quiet("import cupy; array = cupy.ndarray()")
+    assert nb.eval("repr(array)").startswith("<parked ndarray (2, 3), ")
     assert not list(tmp_path.glob("built-*"))
     assert nb.quiet("print(array.is_cuda)") == "True\n"
 

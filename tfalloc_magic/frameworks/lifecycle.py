@@ -3,11 +3,22 @@
 This module is imported when the extension loads, so it imports neither NumPy nor any framework.
 """
 
-from tfalloc_magic.frameworks import cupy, jax, torch
+from collections.abc import Callable
+
+from tfalloc_magic.frameworks import patches
+from tfalloc_magic.frameworks.cupy import plugin as cupy
+from tfalloc_magic.frameworks.jax import plugin as jax
 from tfalloc_magic.frameworks.tensorflow import cap
 from tfalloc_magic.frameworks.tensorflow import plugin as tensorflow
+from tfalloc_magic.frameworks.torch import compiled
+from tfalloc_magic.frameworks.torch import plugin as torch
 from tfalloc_magic.imports import after_import, is_imported
 from tfalloc_magic.transfer import plugins
+
+_TRANSFER_PATCHES: dict[str, Callable[[], None]] = {
+    "tensorflow": tensorflow.install_patches,
+    "torch": lambda: patches.install(compiled.FEATURE),
+}
 
 
 def register() -> None:
@@ -18,12 +29,13 @@ def register() -> None:
 
 
 def prepare_kernel() -> None:
-    """Registers the frameworks, and patches TensorFlow for transfer as soon as it is imported."""
+    """Registers the frameworks, and patches each for transfer as soon as it is imported."""
     register()
-    if is_imported("tensorflow"):
-        tensorflow.install_patches()
-    else:
-        after_import("tensorflow", "transfer", tensorflow.install_patches)
+    for name, install in _TRANSFER_PATCHES.items():
+        if is_imported(name):
+            install()
+        else:
+            after_import(name, "transfer", install)
 
 
 def prepare_template() -> None:

@@ -48,8 +48,12 @@ class Plugin:
     """Tells which of its classes are its own kinds of list, dict and set."""
     public_name: Callable[[Any], tuple[str, str] | None] = lambda obj: None
     """Returns the module and path of a function, class or module whose own name misleads."""
+    reduce_function: Callable[[Any], Reduction | None] = lambda function: None
+    """Takes apart a function that the framework has made, if its code and closure will not do."""
     extend: Callable[[Any, Reduction], Reduction] = lambda obj, reduction: reduction
     """Adds what the framework keeps about an instance of a user's class to its reduction."""
+    extend_class: Callable[[type, Reduction], Reduction] = lambda cls, reduction: reduction
+    """Does the same for a user's class itself."""
     to_tensor: Callable[[Any], Any] = lambda array: array
     """Turns a `HostTensor` back into the framework's tensor."""
     assign: Callable[[Any, Any], object] = lambda old, new: None

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from tfalloc_magic.frameworks.tensorflow import kinds
+from tfalloc_magic.frameworks.tensorflow._compat import keras as keras_compat
 from tfalloc_magic.shares.environment import worker_environment
 from tfalloc_magic.transfer.plugins import Plugin, StateProvider, contained
 from tfalloc_magic.transfer.records import NotTransferable, Reduction, finish_later
@@ -39,7 +40,11 @@ def preload() -> None:
 
 
 def _reduce(obj: Any) -> Reduction | None:
-    if "tensorflow" not in sys.modules:  # Keras is running on another backend.
+    if keras_compat.package_of(type(obj)) == "keras" and keras_compat.has_other_backend():
+        from tfalloc_magic.frameworks.tensorflow.reducers import keras_backends
+
+        return keras_backends.reduce(obj)
+    if "tensorflow" not in sys.modules:
         return None
     try:
         from tfalloc_magic.frameworks.tensorflow.reducers import objects

@@ -82,12 +82,16 @@ class Dispatcher:
             return _BY_TYPE[cls](obj)
         if issubclass(cls, np.ndarray):
             return arrays.reduce(obj)
+        if cls is types.FunctionType and vars(obj) and not self.name_of(obj):
+            reductions = (plugin.reduce_function(obj) for plugin in plugins.PLUGINS)
+            if reduction := next(filter(None, reductions), None):
+                return reduction
         if issubclass(cls, (*DEFINITIONS, _CACHED)):
             if name := self.name_of(obj):
                 return modules.by_name(*name)
             if cls is types.FunctionType:
                 return definitions.reduce_function(obj, self.namespace)
-            return (definitions.reduce_cached if cls is _CACHED else definitions.reduce_class)(obj)
+            return definitions.reduce_cached(obj) if cls is _CACHED else _reduce_class(obj)
         if issubclass(cls, types.ModuleType):
             name = _public_name(obj)
             return modules.by_name(*name) if name else modules.reduce_module(obj)
@@ -125,6 +129,13 @@ class Dispatcher:
             members = list(vars(sys.modules[module]).items())
             self._module_members[module] = {id(value): key for key, value in members if key != "_"}
         return self._module_members[module]
+
+
+def _reduce_class(cls: type) -> Reduction:
+    reduction = definitions.reduce_class(cls)
+    for plugin in plugins.PLUGINS:
+        reduction = plugin.extend_class(cls, reduction)
+    return reduction
 
 
 def _identity(value: Any) -> Any:

@@ -172,7 +172,12 @@ class ChangeApplier:
         if self._shared.in_worker:
             return []
         changed = [record for _, record in self._updates]
-        changed += [entry.obj for entry, old in self._replaced if type(old) is not Placeholder]
+        # One that needed no framework until now has moved to a GPU, and is parked from now on.
+        changed += [
+            entry.obj
+            for entry, old in self._replaced
+            if type(old) is not Placeholder and entry.flags & NEEDS_FRAMEWORK
+        ]
         live = [record for record in changed if record.content.flags & NEEDS_FRAMEWORK]
         parts = [link for record in live for link in record.links]
         replaced = [entry.obj for entry, _ in self._replaced if entry.obj in live]

@@ -18,6 +18,12 @@ def is_keras_3(package: str) -> bool:
     return not sys.modules[package].__version__.startswith("2.")
 
 
+def has_other_backend() -> bool:
+    """Returns whether Keras 3 is imported, and runs on something other than TensorFlow."""
+    backend = getattr(sys.modules.get("keras"), "backend", None)
+    return backend is not None and backend.backend() != "tensorflow"
+
+
 @per_class
 def lineage(cls: type) -> frozenset[str]:
     """Returns the names of the classes in its MRO that belong to Keras or one of its add-ons."""
@@ -82,6 +88,7 @@ STORES = Attribute("Tracker", "config")
 LOSS_IDS = Attribute("Layer", "_loss_ids")
 LOSSES = Attribute("Layer", "_losses")
 VARIABLE_INDICES = Attribute("Optimizer", "_trainable_variables_indices")
+TRAINED_VARIABLES = Attribute("Optimizer", "_trainable_variables")
 
 # Keras 2: process state.
 NAME_COUNTERS_2 = KerasMember("src.backend", "get_default_graph_uid_map")

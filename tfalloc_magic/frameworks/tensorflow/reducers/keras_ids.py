@@ -5,16 +5,19 @@ has renamed or dropped it, each value concerned gets a notice: unrepaired, a mod
 twice or update the wrong variable.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
 from tfalloc_magic.frameworks.tensorflow._compat import keras as compat
 from tfalloc_magic.frameworks.tensorflow._compat.keras import KerasMember
 from tfalloc_magic.frameworks.tensorflow._compat.objects import untrack
-from tfalloc_magic.frameworks.tensorflow.reducers.variables import exported_id, imported_id
+from tfalloc_magic.frameworks.tensorflow.reducers.variable_ids import (
+    address_exporter,
+    exported_id,
+    imported_id,
+)
 from tfalloc_magic.private_names import Attribute, MissingName
 from tfalloc_magic.transfer.records import finish_later, per_class
 
@@ -41,7 +44,7 @@ def repairs_for(cls: type) -> tuple[list[Repair], list[str]]:
     obstacles: list[str] = []
     if not (package := compat.package_of(cls)):
         return repairs, obstacles
-    for repair in _KERAS_3 if compat.is_keras_3(package) else _KERAS_2:
+    for repair in _repairs_of(package):
         try:
             if _is_subclass(cls, repair.owner, package):
                 for attribute in repair.names:
@@ -50,6 +53,14 @@ def repairs_for(cls: type) -> tuple[list[Repair], list[str]]:
         except MissingName as missing:
             obstacles.append(str(missing))
     return repairs, obstacles
+
+
+def _repairs_of(package: str) -> tuple[Repair, ...]:
+    """Returns all the repairs for the generation of Keras, and the backend, that are imported."""
+    if not compat.is_keras_3(package):
+        return _KERAS_2
+    elsewhere = compat.has_other_backend()
+    return *_KERAS_3, _OPTIMIZER_ELSEWHERE if elsewhere else _OPTIMIZER_ON_TENSORFLOW
 
 
 def _is_subclass(cls: type, owner: KerasMember, package: str) -> bool:
@@ -90,7 +101,8 @@ def _index_node_2(node: Any) -> None:
     inputs = [(str(id(arguments[index])), index) for _, index in compat.IDS_AND_INDICES_2(node)]
     compat.IDS_AND_INDICES_2.set(node, inputs)
     compat.INPUT_IDS_2.set(node, [key for key, _ in inputs])
-    compat.OUTPUT_IDS_2.set(node, [str(id(tensor)) for tensor in tf.nest.flatten(node.outputs)])
+    outputs = sys.modules["tensorflow"].nest.flatten(node.outputs)
+    compat.OUTPUT_IDS_2.set(node, [str(id(tensor)) for tensor in outputs])
 
 
 def _count_tensors_2(model: Any) -> None:
@@ -98,18 +110,22 @@ def _count_tensors_2(model: Any) -> None:
     compat.WITHOUT_TRACKING_2()(compat.COUNT_USAGE_2(type(model)))(model)
 
 
-def _export_optimizer(index: Attribute, attributes: Attributes) -> None:
-    """Exports the variables' ids in `index` and in the optimizer's other tables.
+def _tables(index: Attribute, attributes: Attributes, key_type: type) -> tuple[str, ...]:
+    """Returns the names of `index` and of the optimizer's other tables that have variables' ids.
 
     Each kind of optimizer has tables of its own, so they are found by the keys of `index`.
     """
     keys = set(attributes.get(index.name, ()))
-    tables = tuple(
+    return tuple(
         name
         for name, table in attributes.items()
         if name in (index.name, compat.EXCLUDED_FROM_DECAY.name)
-        or (isinstance(table, dict | set) and any(type(k) is str and k in keys for k in table))
+        or (isinstance(table, dict | set) and any(type(k) is key_type and k in keys for k in table))
     )
+
+
+def _export_optimizer(index: Attribute, attributes: Attributes) -> None:
+    tables = _tables(index, attributes, str)
     _rekey(attributes, tables, exported_id)
     untrack(attributes, tables)
     attributes[_TABLES] = tables
@@ -117,6 +133,26 @@ def _export_optimizer(index: Attribute, attributes: Attributes) -> None:
 
 def _restore_optimizer(optimizer: Any) -> None:
     _rekey(vars(optimizer), vars(optimizer).pop(_TABLES), imported_id)
+
+
+def _export_addresses(attributes: Attributes) -> None:
+    """Replaces each `id()` in an optimizer's tables with the variable itself.
+
+    A variable cannot be a key, so the tables become lists of pairs.
+    """
+    export = address_exporter(attributes.get(compat.TRAINED_VARIABLES.name, ()))
+    tables = {}
+    for name in _tables(compat.VARIABLE_INDICES, attributes, int):
+        table, attributes[name] = attributes[name], None
+        is_dict = isinstance(table, dict)
+        tables[name] = is_dict, [(export(key), is_dict and table[key]) for key in table]
+    attributes[_TABLES] = tables
+
+
+def _restore_addresses(optimizer: Any) -> None:
+    for name, (is_dict, pairs) in vars(optimizer).pop(_TABLES).items():
+        table = {id(variable): value for variable, value in pairs if variable is not None}
+        vars(optimizer)[name] = table if is_dict else set(table)
 
 
 def _rekey(attributes: Attributes, tables: tuple[str, ...], convert: Callable[[Any], Any]) -> None:
@@ -157,7 +193,12 @@ _KERAS_3 = (
     ),
     _rebuilding(compat.TRACKER, _index_tracker, compat.STORED_IDS, compat.STORES),
     _rebuilding(KerasMember("layers", "Layer"), _index_losses, compat.LOSS_IDS, compat.LOSSES),
-    _optimizer("optimizers", compat.VARIABLE_INDICES, compat.EXCLUDED_FROM_DECAY),
+)
+_OPTIMIZER_ON_TENSORFLOW = _optimizer(
+    "optimizers", compat.VARIABLE_INDICES, compat.EXCLUDED_FROM_DECAY
+)
+_OPTIMIZER_ELSEWHERE = _OPTIMIZER_ON_TENSORFLOW._replace(
+    export=_export_addresses, restore=_restore_addresses
 )
 _NODE_NAMES_2 = (
     compat.INPUT_IDS_2,

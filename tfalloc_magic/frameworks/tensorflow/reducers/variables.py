@@ -1,15 +1,13 @@
 """Transfers tensors and tf.Variables, as their values."""
 
 import contextlib
-import functools
-import os
-import uuid
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfalloc_magic.frameworks.tensorflow._compat import objects as compat
+from tfalloc_magic.frameworks.tensorflow.reducers.variable_ids import exported_id, imported_id
 from tfalloc_magic.notices import notify
 from tfalloc_magic.private_names import optional
 from tfalloc_magic.transfer.records import (
@@ -43,22 +41,6 @@ def reduce_tensor(tensor: Any) -> Reduction:
         raise NotTransferable("a symbolic tensor belongs to its graph")
     attributes = {key: value for key, value in vars(tensor).items() if key == compat.KERAS_MASK}
     return arrays.reduce_tensor(_to_array(tensor), attributes, FROZEN)
-
-
-@functools.cache
-def _process_mark(pid: int) -> str:
-    """Returns a suffix that no other process has. The `pid` gives each fork its own."""
-    return f"@{uuid.uuid4().hex[:12]}"
-
-
-def exported_id(key: Any) -> Any:
-    """Makes a variable's id, by which optimizers know it, unique beyond its own process."""
-    return key + _process_mark(os.getpid()) if type(key) is str and "@" not in key else key
-
-
-def imported_id(key: Any) -> Any:
-    """Undoes `exported_id` for a variable that is back in the process which made it."""
-    return key.removesuffix(_process_mark(os.getpid())) if type(key) is str else key
 
 
 def _replicas(variable: Any) -> Any:

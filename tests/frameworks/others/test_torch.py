@@ -1,0 +1,90 @@
+"""PyTorch's values and process state. tests/real_gpu has the same on a GPU."""
+
+import pytest
+
+from tests.frameworks.others.cells import TORCH
+from tests.transfer.notebook import Failed
+
+
+@pytest.fixture
+def check(as_in_one_process, torch_server):
+    return lambda *cells: as_in_one_process(["import torch", *cells], torch_server, torch_server)
+
+
+def test_training_goes_on_bit_for_bit(check):
+    notebook = check(*TORCH)
+    assert notebook.eval("model.tied.weight is optimizer.param_groups[0]['params'][6]")
+
+
+def test_tensors_keep_their_views_gradients_and_hooks(check):
+    notebook = check(
+        """
+        base = torch.arange(6.0); row = base.view(2, 3).T[1]; row.note = "mine"
+        w = torch.ones(2, requires_grad=True); w.register_hook(lambda g: g * 10)
+        loss = (w * w).sum(); loss.backward()
+        odd = [torch.eye(2).to_sparse(), torch.tensor([1j]).conj(), torch.empty(0, 2)]
+        odd += [torch.ones(2, dtype=torch.bfloat16), torch.empty(2, device="meta")]
+        odd += [torch.float16, torch.device("cuda", 1), base.shape, torch.channels_last]
+        generator = torch.Generator().manual_seed(3); torch.rand(2, generator=generator)
+        """,
+        "row += 10; w.sum().backward(); print(base, row.note, w.grad, loss.item(), odd)",
+        "print(base.resize_(12)[:6], torch.rand(2, generator=generator))",
+    )
+    assert notebook.eval("(row.tolist(), w.grad.tolist())") == ([11, 14], [30, 30])
+    with pytest.raises(Failed, match="its graph stayed there"):
+        notebook.isolated("loss.backward()")
+
+
+def test_seeds_and_options_pass_between_workers(check):
+    notebook = check(
+        """
+        torch.manual_seed(5); torch.set_default_dtype(torch.float64); torch.set_grad_enabled(False)
+        torch.set_float32_matmul_precision("high"); torch.backends.cudnn.benchmark = True
+        """,
+        """
+        print(torch.rand(2).tolist(), torch.is_grad_enabled(), torch.backends.cudnn.benchmark)
+        print(torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.allow_tf32)
+        """,
+        "print(torch.rand(2).tolist())",
+    )
+    assert not notebook.eval("torch.cuda.is_initialized()")
+
+
+def test_compiled_and_scripted_code_still_shares_its_weights(check):
+    check(
+        """
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(2, 1), torch.ones(2)
+        fast, traced = torch.compile(model, backend="eager"), torch.jit.trace(model, x)
+        optimizer = torch.optim.SGD(traced.parameters(), 0.1)
+        @torch.compile(backend="eager", fullgraph=True)
+        def twice(x):
+            return 2 * x + torch.compiler.is_compiling()
+        half = torch.jit.trace(lambda x: x / 2, x)
+        """,
+        """
+        traced(x).backward(); optimizer.step()
+        print(model(x).item(), fast(x).item(), traced(x).item(), twice(x), half(x))
+        """,
+    )
+
+
+def test_a_model_that_moves_to_a_gpu_is_parked(new_notebook, torch_server):
+    """With no GPU here, float64 stands for being on one."""
+    notebook = new_notebook(torch_server, torch_server)
+    notebook.run("""
+        import torch
+        model = torch.nn.Linear(2, 1); optimizer = torch.optim.Adam(model.parameters())
+        both = [model]
+    """)
+    pretend = (
+        "from tfalloc_magic.frameworks.torch import tensors\n"
+        "tensors.is_on_gpu = lambda obj: getattr(obj, 'dtype', None) == torch.float64\n"
+    )
+    step = "model(torch.ones(2).double()).backward(); optimizer.step()\n"
+    notebook.quiet(pretend + "model.double()\n" + step)
+    assert notebook.eval("[repr(v)[:12] for v in (both[0], model, optimizer)]") == [
+        *("<parked Line", "<parked Line", "<parked Adam")
+    ]
+    steps = "print(int(optimizer.state[both[0].weight]['step']))"
+    assert notebook.quiet(pretend + step + steps) == "2\n"
