@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from tfalloc_magic.transfer.wire.payload import new_fd
+
 
 @contextmanager
 def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
@@ -18,6 +20,16 @@ def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> I
         yield
     finally:
         signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+def _is_opening_a_file(frame: FrameType | None) -> bool:
+    """Tells whether an exception now would leak a descriptor that nothing owns yet.
+
+    Other threads run during that call, so interrupts do land there. They are then only counted.
+    """
+    while frame and frame.f_code is not new_fd.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 class Interrupts:
@@ -35,12 +47,12 @@ class Interrupts:
         """Whether there has been a request."""
         return self.count > 0 or self.cancelled
 
-    def on_signal(self, *_: object) -> None:
+    def on_signal(self, _number: int, frame: FrameType | None) -> None:
         """Handles SIGINT."""
         self.count += 1
         if self.on_request:
             self.on_request()
-        if self._raising:
+        if self._raising and not _is_opening_a_file(frame):
             raise KeyboardInterrupt
 
     def cancel(self) -> None:
