@@ -18,6 +18,7 @@ from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.workers.calls import Call, run_call
 from tfalloc_magic.workers.console import Console
 from tfalloc_magic.workers.interrupts import Interrupts
+from tfalloc_magic.workers.launchers.slurm.request import workers_at_once
 from tfalloc_magic.workers.message_parts import CellContext
 from tfalloc_magic.workers.process import running
 from tfalloc_magic.workers.shell_state import KernelShellState
@@ -25,9 +26,6 @@ from tfalloc_magic.workers.sweep import Sweep, cancel_sweeps
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_SLURM_JOBS = 8
-"""How many jobs an Executor has on Slurm at once, unless it is told."""
 
 lifecycle.register()
 
@@ -104,7 +102,9 @@ class Executor(concurrent.futures.Executor):
         given = _read(settings, "Executor").over(this_process.in_force())
         cores = len(os.sched_getaffinity(0))
         if max_workers is None:
-            max_workers = _SLURM_JOBS if given.on == "slurm" else min(cores, 32)
+            max_workers = (
+                workers_at_once(given, os.environ) if given.on == "slurm" else min(cores, 32)
+            )
         if isinstance(max_workers, bool) or not isinstance(max_workers, int) or max_workers < 1:
             raise SettingsError(f"max_workers={max_workers!r}: give a whole number, 1 or more.")
         # Tasks queue for their share, and divide the cores between them.

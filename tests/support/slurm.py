@@ -1,4 +1,4 @@
-"""A real Slurm cluster on loopback: munged, a controller and two node daemons."""
+"""A real Slurm cluster on loopback: munged, a controller and three node daemons."""
 
 import getpass
 import os
@@ -31,7 +31,7 @@ SlurmdPidFile={home}/%n.pid
 SlurmctldLogFile={home}/controller.log
 SlurmdLogFile={home}/%n.log
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/affinity
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU_Memory
@@ -42,15 +42,22 @@ JobAcctGatherParams=OverMemoryKill
 SchedulerParameters=sched_min_interval=0,batch_sched_delay=0
 ReturnToService=2
 KillWait=2
-GresTypes=gpu
+GresTypes=gpu,shard
 NodeName=DEFAULT CPUs=2 RealMemory=16000
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} Gres=gpu:2
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} Gres=gpu:2,shard:4
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
+NodeName=n3 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[3]}
 PartitionName=gpu Nodes=n1 Default=YES State=UP
 PartitionName=cpu Nodes=n2 State=UP
+PartitionName=both Nodes=n1,n2 State=UP
+PartitionName=aside Nodes=n3 State=UP
 """
 # Any two character devices will do as the GPUs' files.
-GRES = "NodeName=n1 Name=gpu File=/dev/null\nNodeName=n1 Name=gpu File=/dev/zero\n"
+GRES = """
+NodeName=n1 Name=gpu File=/dev/null
+NodeName=n1 Name=gpu File=/dev/zero
+NodeName=n1 Name=shard Count=4
+"""
 
 
 def free_ports(count):
@@ -63,7 +70,10 @@ def free_ports(count):
 
 
 class Cluster:
-    """Node n1 has two GPUs and n2 has none. Slurm's commands find the cluster through `env`."""
+    """Node n1 has two GPUs, and the others none. Slurm's commands find the cluster through `env`.
+
+    A job in the partition "aside", on n3, can run for as long as the cluster and disturb no test.
+    """
 
     def __init__(self):
         missing = [name for name in PROGRAMS if not shutil.which(name, path=SEARCH)]
@@ -79,7 +89,7 @@ class Cluster:
             CONFIGURATION.format(
                 home=home,
                 host=socket.gethostname().partition(".")[0],
-                ports=free_ports(3),
+                ports=free_ports(4),
                 user=getpass.getuser(),
             )
         )
@@ -99,12 +109,13 @@ class Cluster:
             command, env=self._environment(), capture_output=True, text=True, timeout=60
         ).stdout
 
-    def jobs(self):
+    def jobs(self, partitions="gpu,cpu,both"):
         """Returns the state of each job that is queued or running, by id."""
-        return dict(line.split() for line in self.run("squeue", "-h", "-o", "%i %T").splitlines())
+        listing = self.run("squeue", "-h", "-o", "%i %T", "-p", partitions)
+        return dict(line.split() for line in listing.splitlines())
 
     def start(self):
-        """Starts the daemons, and waits until both nodes take jobs."""
+        """Starts the daemons, and waits until all nodes take jobs."""
         files = [
             f"--{kind}-file={self.home}/munge.{kind}" for kind in ("key", "log", "pid", "seed")
         ]
@@ -113,18 +124,18 @@ class Cluster:
         )
         wait_until((self.home / "munge.socket").exists)
         self._start("slurmctld", "-D")
-        for node in ("n1", "n2"):
+        for node in ("n1", "n2", "n3"):
             self._start("slurmd", "-D", "-N", node)
-        wait_until(lambda: self.run("sinfo", "-h", "-N", "-o", "%t").split() == ["idle", "idle"])
+        wait_until(lambda: self.run("sinfo", "-h", "-o", "%t").split() == ["idle"])
 
-    def cancel_all(self):
-        if jobs := self.jobs():
+    def cancel_all(self, partitions="gpu,cpu,both"):
+        if jobs := self.jobs(partitions):
             self.run("scancel", *jobs)
-            wait_until(lambda: not self.jobs())
+            wait_until(lambda: not self.jobs(partitions))
 
     def close(self):
         try:
-            self.cancel_all()
+            self.cancel_all("gpu,cpu,both,aside")
         finally:
             for daemon in reversed(self._daemons):
                 daemon.terminate()

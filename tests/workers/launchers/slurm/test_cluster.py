@@ -1,7 +1,9 @@
-"""Cells and sweeps through a real controller and two node daemons, all on this host."""
+"""Cells and sweeps through a real controller and node daemons, all on this host."""
 
+import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,8 +11,11 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.gpusim.driver import uuid
+from tests.support import scripts
 from tests.support.kernels import WITHOUT_TENSORFLOW, Kernel, environment, isolated, wait_until
 from tests.support.needs import other_python
+from tests.support.probe import Probe
 from tests.support.slurm import Cluster
 
 ON_SLURM = {"TFALLOC_DEFAULTS": "on=slurm"}
@@ -33,10 +38,31 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def env(cluster, shared, new_machine):
-    """The login node's variables. They hide TensorFlow, which each job would import anew."""
+def env(cluster, shared, new_machine, tmp_path_factory):
+    """The login node's variables. They hide the libraries that each job would import anew."""
+    hiding = tmp_path_factory.mktemp("hiding")
+    for name in ("matplotlib", "jedi"):
+        (hiding / f"{name}.py").write_text("raise ImportError")
+    path = f"{hiding}{os.pathsep}{WITHOUT_TENSORFLOW['PYTHONPATH']}"
     gpus = new_machine("8192,16384").env
-    return {**gpus, **cluster.env, **WITHOUT_TENSORFLOW, "TFALLOC_SHARED_DIR": shared}
+    return {**gpus, **cluster.env, "PYTHONPATH": path, "TFALLOC_SHARED_DIR": shared}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def overdue(cluster, env, tmp_path_factory):
+    """A script whose job is past its time limit. Slurm looks every 30 s, so it starts first."""
+    source = (
+        "import time, tfalloc_magic\n"
+        "def work(): print('ready'); time.sleep(300)\n"
+        "tfalloc_magic.isolated(on='slurm', gpu='none', srun='-p aside --time=30')(work)()"
+    )
+    own = {"TFALLOC_SHARED_DIR": tmp_path_factory.mktemp("aside"), "_TFALLOC_REGISTRY": "aside"}
+    with scripts.start(["-u", "-c", source], env | own) as script:
+        assert script.stdout.readline() == "ready\n"
+        (job,) = cluster.jobs("aside")
+        cluster.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
+        yield script
+        script.kill()
 
 
 @pytest.fixture(scope="module")
@@ -116,12 +142,20 @@ def test_a_cell_behaves_as_it_does_locally(tensorflow_kernel, cluster, tmp_path)
     assert not kernel.eval("'tensorflow' in __import__('sys').modules")
 
 
-def test_a_queued_cell_shows_why_and_can_be_interrupted(kernel, cluster):
+def in_the_monitor(env):
+    with Probe(env) as probe:
+        return probe.snapshot().slurm_workers
+
+
+def test_a_queued_cell_shows_why_and_can_be_interrupted(kernel, cluster, env):
     blocker = block_the_gpus(cluster)
     cell = kernel.start(isolated("x = 2"))
     kernel.read_until(cell, lambda r: "queued: Resources" in r.text)
     (job,) = set(cluster.jobs()) - {blocker}
     assert f"Slurm job {job} " in cell.text
+    (listed,) = in_the_monitor(env)
+    assert (listed.job, listed.state, listed.reason) == (job, "queued", "Resources")
+    assert (listed.node, listed.process.kernel) == (None, kernel.pid)
     kernel.interrupt()
     assert kernel.finish(cell).reply["ename"] == "KeyboardInterrupt"
     wait_until(lambda: list(cluster.jobs()) == [blocker])
@@ -139,29 +173,30 @@ def test_another_environment_on_the_node(kernel):
     assert result.stdout == f"{python} 1\n"
 
 
-def test_a_bad_partition(kernel):
-    assert "invalid partition" in kernel.fails(isolated("x = 2", "srun=--partition=nope")).error
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [("--partition=nope", "invalid partition"), ("--cpu-bind=map_cpu:999", "cpu bind request")],
+)
+def test_a_failure_shows_slurms_own_reason(kernel, option, words):
+    error = kernel.fails(isolated("x = 2", f"srun={option}")).error
+    assert words in error and "cancelled" not in error
     assert kernel.eval("x") == 1
 
 
-def test_an_outside_scancel(kernel, cluster):
-    cell, job = start_sleeping(kernel, cluster)
+def test_a_cell_on_a_shard_is_in_the_monitor_until_an_outside_scancel(kernel, cluster, env):
+    cell, job = start_sleeping(kernel, cluster, "keep srun=--gres=shard:1")
+    assert "gres:shard:1" in cluster.run("scontrol", "show", "job", job)
+    (listed,) = in_the_monitor(env)
+    assert (listed.job, listed.state, listed.node) == (job, "running", "n1")
+    assert (listed.process.role, listed.process.kernel) == ("kept", kernel.pid)
     cluster.run("scancel", job)
     assert f"job {job} as CANCELLED" in kernel.finish(cell).error
-    assert kernel.eval("x") == 1
-
-
-def test_a_time_limit(kernel, cluster):
-    cell, job = start_sleeping(kernel, cluster, "srun=--time=30")
-    cluster.run("scontrol", "update", f"JobId={job}", "EndTime=now+1")
-    error = kernel.finish(cell).error
-    assert "TIMEOUT" in error and "--time" in error
-    assert kernel.eval("x") == 1
+    assert kernel.eval("x") == 1 and not in_the_monitor(env)
 
 
 def test_an_out_of_memory_kill(kernel):
-    code = "import time\nx = b'1' * (2 << 30)\ntime.sleep(300)"
-    assert "OUT_OF_MEMORY" in kernel.fails(isolated(code, "srun=--mem=2G")).error
+    code = "import time\nx = b'1' * (800 << 20)\ntime.sleep(300)"
+    assert "OUT_OF_MEMORY" in kernel.fails(isolated(code, "srun=--mem=700M")).error
     assert kernel.eval("x") == 1
 
 
@@ -215,14 +250,67 @@ def test_cancelling_a_sweep_cancels_its_jobs(kernel, cluster):
     assert kernel.eval("all(f.cancelled() for f in futures)")
 
 
-def test_inside_an_allocation(cluster, env, tmp_path):
-    (tmp_path / "script.py").write_text(
-        "import os\nfrom tfalloc_magic import isolated\n"
-        "def where(): return os.environ['SLURM_JOB_ID'], os.environ['SLURMD_NODENAME']\n"
-        "step = isolated(on='slurm')(where)()\n"
-        "job = isolated(on='slurm', gpu='none', srun='-p cpu')(where)()\n"
-        "print(step == where(), job[0] != step[0], job[1])"
-    )
-    command = ["srun", "--gpus=1", sys.executable, "script.py"]
-    output = subprocess.check_output(command, env=environment(env), cwd=tmp_path, timeout=200)
-    assert output == b"True True n2\n"
+IN_AN_ALLOCATION = """
+import json, os, pathlib, sys, time
+from tfalloc_magic import Executor, isolated
+
+def meet(name):
+    "Returns only if the other task runs at the same time."
+    pathlib.Path(name).touch()
+    while not (os.path.exists("a") and os.path.exists("b")):
+        time.sleep(0.02)
+    return where()
+
+def where():
+    job, node, gpus = map(os.getenv, ["SLURM_JOB_ID", "SLURMD_NODENAME", "CUDA_VISIBLE_DEVICES"])
+    return dict(job=job, node=node, gpus=gpus, cpus=sorted(os.sched_getaffinity(0)))
+
+with Executor(on="slurm", **json.loads(sys.argv[1])) as executor:
+    places = [where(), *executor.map(meet, "ab")]
+if sys.argv[2:]:
+    places.append(isolated(on="slurm", gpu="none", srun=sys.argv[2])(where)())
+pathlib.Path("draft").write_text(json.dumps(places))
+os.rename("draft", "places")
+"""
+
+
+@pytest.fixture
+def inside(cluster, env, tmp_path):
+    """Runs that script under srun or sbatch. Returns where it ran, and then where its tasks did."""
+    (tmp_path / "script.py").write_text(IN_AN_ALLOCATION)
+
+    def run(launcher, settings=None, *new_job):
+        script = [sys.executable, "script.py", json.dumps(settings or {}), *new_job]
+        words = ["--wrap", shlex.join(script)] if launcher.startswith("sbatch") else script
+        subprocess.run([*launcher.split(), *words], env=environment(env), cwd=tmp_path, check=True)
+        wait_until(lambda: not cluster.jobs(), timeout=120)
+        assert (tmp_path / "places").exists(), [log.read_text() for log in tmp_path.glob("*.out")]
+        return json.loads((tmp_path / "places").read_text())
+
+    yield run
+    cluster.cancel_all()
+
+
+def test_from_a_step_as_under_batchspawner(inside):
+    launcher = "srun --gpus=2 --cpus-per-task=2 --cpu-bind=threads --mem=3G"
+    kernel, first, second, elsewhere = inside(launcher, {}, "-p cpu")
+    assert first["job"] == second["job"] == kernel["job"] != elsewhere["job"]
+    assert {first["gpus"], second["gpus"]} == {uuid(0), uuid(1)}
+    assert (len(first["cpus"]), len(second["cpus"]), elsewhere["node"]) == (2, 2, "n2")
+
+
+def test_from_a_batch_script_with_a_memory_limit(inside):
+    script, first, second = inside("sbatch --gres=gpu:2 --cpus-per-task=2 --mem=3G")
+    assert first["job"] == second["job"] == script["job"]
+    assert {first["gpus"], second["gpus"]} == {uuid(0), uuid(1)}
+    assert len(first["cpus"]) == len(second["cpus"]) == 2
+
+
+def test_tasks_spread_over_an_allocations_nodes_and_stay_on_its_cpus(inside):
+    _, first, second = inside("sbatch --partition=both --nodes=2", {"gpu": "none"})
+    assert {first["node"], second["node"]} == {"n1", "n2"}
+    assert len(first["cpus"]) == len(second["cpus"]) == 1
+
+
+def test_a_time_limit(overdue):
+    assert re.search("TIMEOUT.*--time=MINUTES.*DUE TO TIME LIMIT", overdue.stderr.read(), re.DOTALL)

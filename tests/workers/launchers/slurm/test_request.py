@@ -4,7 +4,7 @@ import pytest
 
 from tfalloc_magic import TfallocError
 from tfalloc_magic.settings import parse
-from tfalloc_magic.workers.launchers.slurm.request import request_for
+from tfalloc_magic.workers.launchers.slurm.request import request_for, workers_at_once
 
 
 @pytest.fixture
@@ -23,6 +23,10 @@ def ask(tmp_path):
         ("gpu=none", [], "gpu=none"),
         ("gpu=1 srun=--gres=gpu:a100:2", [], "gpu=1"),
         ("srun='-G 2'", [], ""),
+        ("srun=--gres=shard:1", [], ""),
+        ("srun='--gres tmp:1G,mps:50'", [], ""),
+        ("srun=--tres-per-task=gres/gpu:1", [], ""),
+        ("srun=--gres=gpumem:10G", ["--gpus=1"], "gpu=all"),
     ],
 )
 def test_the_gpu_setting_becomes_the_request(ask, line, asked, on_node):
@@ -47,6 +51,29 @@ def test_an_allocation_is_used_if_it_can_serve(ask, line, gpus, is_step):
     request = ask(line, SLURM_CONF="conf", **inside)
     assert request.is_step == is_step == ("SLURM_JOB_ID" in request.environment)
     assert request.environment["SLURM_CONF"] == "conf"
+
+
+BATCH = {"SLURM_JOB_ID": "7", "SLURM_GPUS_ON_NODE": "4", "SLURM_CPUS_ON_NODE": "16"}
+STEP = {**BATCH, "SLURM_STEP_ID": "0", "SLURM_CPU_BIND": "mask_cpu:0x1", "SLURM_MEM_PER_NODE": "9"}
+
+
+@pytest.mark.parametrize(
+    ("line", "inside", "asked", "picked", "at_once"),
+    [
+        ("", STEP, "--overlap --cpu-bind=none --mem=0", 1, 4),
+        ("gpu=auto:2", BATCH, "--overlap --cpu-bind=none --mem=0", 2, 2),
+        ("srun='--gres=gpu:2 --mem 1G'", STEP, "--overlap --cpu-bind=none --mem 1G", 2, 2),
+        ("gpu=none", STEP, "--overlap --cpu-bind=none --gres=none --mem=0", 0, 16),
+        ("srun='-c 4'", BATCH, "--gpus=1 --exact --mem=0 -c 4", 0, 4),
+        ("srun=--gres=gpu:a100:1", BATCH, "--exact --mem=0 --gres=gpu:a100:1", 0, 4),
+        ("srun='-A other'", STEP, "--gpus=1 -A other", 0, 8),
+    ],
+)
+def test_what_a_worker_gets_of_an_allocation(ask, line, inside, asked, picked, at_once):
+    request = ask(line, SLURM_ACCOUNT="lab", **inside)
+    assert (" ".join(request.arguments[3:-2]), request.gpus_to_pick) == (asked, picked)
+    assert request.environment.keys() - {"SLURM_JOB_ID"} == {"PATH", "SLURM_ACCOUNT"}
+    assert workers_at_once(parse(line), inside) == at_once
 
 
 @pytest.mark.parametrize(

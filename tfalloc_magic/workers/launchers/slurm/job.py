@@ -7,10 +7,13 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
 
 from tfalloc_magic.boot import boot_command
 from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.frontend import current_frontend
+from tfalloc_magic.gpus.registry import Posting, SlurmJob
 from tfalloc_magic.settings import Scope, Settings
 from tfalloc_magic.shares.environment import worker_environment
 from tfalloc_magic.workers import protocol
@@ -18,27 +21,10 @@ from tfalloc_magic.workers.channel import wait_for
 from tfalloc_magic.workers.handle import Handle, Listener
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.launchers.handshake import await_ready
-from tfalloc_magic.workers.launchers.slurm import folder
+from tfalloc_magic.workers.launchers.slurm import endings, folder, spreading
 from tfalloc_magic.workers.launchers.slurm.request import request_for
 from tfalloc_magic.workers.launchers.slurm.tunnel import Tunnel
-
-# What srun prints when Slurm ends a job, with the job's state and what that means.
-_ENDINGS = {
-    r"DUE TO TIME LIMIT|exceeded its time limit": (
-        "TIMEOUT",
-        'it reached its time limit. Ask for more with srun="--time=MINUTES"',
-    ),
-    r"oom[-_]kill|Out Of Memory|exceeded (job |step |virtual )?memory limit": (
-        "OUT_OF_MEMORY",
-        'it used more memory than it had asked for. Ask for more with srun="--mem=SIZE"',
-    ),
-    r"DUE TO PREEMPTION": ("PREEMPTED", "a job of higher priority took its place"),
-    r"DUE TO NODE FAILURE|Node failure": ("NODE_FAIL", "its node failed"),
-    r"CANCELLED AT|Job allocation \d+ has been revoked|Force Terminated|Job step aborted": (
-        "CANCELLED",
-        "someone cancelled it, as with scancel",
-    ),
-}
+from tfalloc_magic.workers.launchers.templates import starting_folder
 
 
 class Job(Handle):
@@ -52,38 +38,64 @@ class Job(Handle):
         self._log_ended = self._closed = False
         self._began = time.monotonic()
         self._next_question = self._began + 0.5
-        with ExitStack() as on_failure:
+        with ExitStack() as held:
             self._folder = folder.new_folder()
-            on_failure.callback(folder.remove, self._folder)
+            held.callback(folder.remove, self._folder)
+            node = held.enter_context(spreading.emptiest_node(self._request.nodes))
             self._supervisor = process = subprocess.Popen(
-                self._command(shared),
+                self._command(shared, node),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env=self._request.environment,
+                cwd=starting_folder(),
                 start_new_session=True,  # srun takes two SIGINTs as the order to cancel.
             )
-            on_failure.pop_all()
+            self._held = held.pop_all()
+        self._entry = SlurmJob(process.pid)
+        self._posting: Posting | None = None
+        self._show()
         assert process.stdin and process.stdout and process.stderr
         self._pipes = process.stdin, process.stdout, process.stderr
         write, read, self._log_fd = (pipe.fileno() for pipe in self._pipes)
         os.set_blocking(self._log_fd, False)
         self._tunnel = Tunnel(read, write, self._folder, shared.store if shared else folder.store)
 
-    def _command(self, shared: folder.SharedFiles | None) -> list[str]:
+    def _command(self, shared: folder.SharedFiles | None, node: int) -> list[str]:
         """Returns the command of the supervisor, which runs srun, which runs the agent."""
         own = str(self._folder)
         words = self._request.on_node.pick([*Scope.WORKER.keys, "wait", "tail"]).words()
-        on_node = {"folder": own, "settings": words, "frontend": current_frontend()}
+        on_node = {
+            "folder": own,
+            "settings": words,
+            "frontend": current_frontend(),
+            "gpus_to_pick": self._request.gpus_to_pick,
+        }
+        place = [f"--relative={node}"] if self._request.nodes > 1 else []
         agent = boot_command(sys.executable, "workers.launchers.slurm.node", on_node)
         options = {
             "owner": os.getpid(),
-            "command": [*self._request.arguments, *agent],
+            "command": [*self._request.arguments, *place, *agent],
             "folders": [own, str(shared.folder())] if shared else [own],
         }
         return boot_command(sys.executable, "workers.launchers.slurm.supervisor", options)
 
+    def _show(self, **changes: Any) -> None:
+        """Updates what this machine's monitor shows of the worker."""
+        entry = replace(self._entry, job=int(self.id) if self.id.isdecimal() else 0, **changes)
+        if self._closed or (self._posting and entry == self._entry):
+            return
+        with suppress(OSError):  # With no descriptor left, the old entry stays.
+            previous, self._posting, self._entry = self._posting, Posting(entry), entry
+            if previous:
+                previous.withdraw()
+
     def post(self, message: protocol.Message) -> None:
+        if isinstance(message, protocol.SetLabel):  # It comes with a ready worker's every request.
+            label = message
+            self._show(
+                state="running", role=label.role, cell=label.cell, release_at=label.release_at
+            )
         self._tunnel.post(message)
 
     def signal(self, number: int) -> None:
@@ -99,8 +111,10 @@ class Job(Handle):
             match event := tunnel.take():
                 case protocol.Memory():
                     self._memory = event
+                    self._show(memory=event.gpu or 0)
                 case protocol.NodeAssigned(host, job):
                     self.id, self.place = job, f"on {host} (Slurm job {job})"
+                    self._show(state="starting", detail=host)
                 case protocol.Exited():
                     self._exit = self._ending(event)
                 case protocol.Message():
@@ -127,6 +141,7 @@ class Job(Handle):
             self._log_ended = True
         if not self.id and (queued := re.search(r"job (\d+) queued", self._log)):
             self.id = queued[1]
+            self._show()
 
     def _ending(self, reported: protocol.Exited | None) -> protocol.Exited:
         """Explains the end. Slurm ends a job by signals, so its word outranks the worker's."""
@@ -137,19 +152,9 @@ class Job(Handle):
             return reported
         name = f"job {self.id}" if self.id else "the job"
         log = "\n".join([*self._tunnel.stray, self._log.strip()]).strip()
-        for pattern, (state, meaning) in _ENDINGS.items():
-            if re.search(pattern, log, re.IGNORECASE):
-                reason = f"Slurm ended {name} as {state}: {meaning}."
-                break
-        else:
-            if reported:
-                return reported
-            reason = f"Slurm {'ended' if self.pid else 'could not run'} {name}:\n{log}"
-            if "execve()" in log or "can't open file" in log:
-                reason += "\nThe node must see this Python and tfalloc_magic at the same paths."
-            elif re.search(r"gres|generic resource|node configuration", log, re.IGNORECASE):
-                reason += "\nA worker asks for one GPU unless gpu= says otherwise, as in gpu=none."
-        return protocol.Exited(1, reason=reason)
+        if reason := endings.state_and_cause(name, log):
+            return protocol.Exited(1, reason=reason)
+        return reported or protocol.Exited(1, reason=endings.failure(name, log, bool(self.pid)))
 
     def waiting_for(self) -> str | None:
         now = time.monotonic()
@@ -162,9 +167,9 @@ class Job(Handle):
         if not self.id:
             return "Asking Slurm for a node"
         reason = self._ask_slurm("squeue", "--noheader", "--format=%r", f"--jobs={self.id}")
-        return f"Slurm job {self.id} is queued" + (
-            f": {reason}" if reason not in ("", "None") else ""
-        )
+        reason = "" if reason == "None" else reason
+        self._show(detail=reason)
+        return f"Slurm job {self.id} is queued" + (f": {reason}" if reason else "")
 
     def _ask_slurm(self, command: str, *arguments: str) -> str:
         """Returns the command's output, or nothing if it is missing or slow."""
@@ -198,7 +203,9 @@ class Job(Handle):
         finally:
             for pipe in self._pipes:
                 pipe.close()
-            folder.remove(self._folder)
+            if self._posting:
+                self._posting.withdraw()
+            self._held.close()
 
 
 def launch_on_slurm(

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,6 +14,7 @@ from tfalloc_magic.workers.handle import Handle, Listener
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.launchers.local import launch_here
 from tfalloc_magic.workers.launchers.slurm.folder import VARIABLE
+from tfalloc_magic.workers.launchers.slurm.spreading import emptiest_gpus
 from tfalloc_magic.workers.launchers.slurm.tunnel import Tunnel
 
 _MEMORY_PERIOD = 0.5
@@ -31,7 +33,7 @@ class _Forwarder(Listener):
         self._tunnel.send(event)
 
 
-def main(folder: str, settings: str, frontend: Frontend) -> NoReturn:
+def main(folder: str, settings: str, frontend: Frontend, gpus_to_pick: int) -> NoReturn:
     """Serves one worker over stdin and stdout. Large values go through the shared `folder`."""
     host = os.environ.get("SLURMD_NODENAME", os.uname().nodename)
     tunnel = Tunnel(0, 1, Path(folder))
@@ -42,8 +44,11 @@ def main(folder: str, settings: str, frontend: Frontend) -> NoReturn:
                 f"The node {host} cannot see {folder}, through which large values are transferred. "
                 f"Set {VARIABLE} to a folder that it shares with the kernel's machine."
             )
-        with exit_reasons.explaining_os_errors():
-            handle = launch_here(parse(settings), _Forwarder(tunnel), Interrupts(), frontend)
+        with exit_reasons.explaining_os_errors(), ExitStack() as stack:
+            wanted = parse(settings)
+            if gpus_to_pick:
+                wanted = stack.enter_context(emptiest_gpus(wanted, gpus_to_pick))
+            handle = launch_here(wanted, _Forwarder(tunnel), Interrupts(), frontend)
             try:
                 tunnel.send(protocol.Hello(handle.pid))
                 tunnel.send(protocol.Ready(handle.plan))
