@@ -191,15 +191,25 @@ def test_an_interrupt_abandons_only_the_value_that_blocks(kernel, mark, hook, me
     assert "b did not come back" in kernel.ok("%tfalloc release").stderr and not alive(pid)
 
 
+MARK_THE_WAIT = """
+    import sys, threading, traceback
+    def mark_the_wait(main=threading.get_ident()):
+        while not (os.path.exists(b.mark) and any(
+            frame.f_code.co_name == "wake"
+            for frame, _ in traceback.walk_stack(sys._current_frames()[main])
+        )): time.sleep(0.01)
+        pathlib.Path(b.mark + ".waiting").touch()
+    threading.Thread(target=mark_the_wait, daemon=True).start()
+"""
+
+
 @pytest.mark.core
 def test_an_interrupt_frees_a_cell_from_an_idle_release_that_blocks(kernel, mark):
+    kernel.ok(MARK_THE_WAIT)  # Any earlier, the interrupt would land in IPython.
     kernel.ok("%tfalloc isolate=all idle=0.2s")
     pid = int(kernel.ok(f"b.v = 1; b.blocks = 'get'\n{PID}").value)
     wait_until(mark.exists)
-    cell = kernel.start("ran = 1")
-    kernel.read_until(cell, lambda r: r.of("execute_input"))
-    wait_until(lambda: psutil.Process(kernel.pid).status() == "sleeping")
-    result = interrupt_when(kernel, cell, mark)
+    result = interrupt_when(kernel, kernel.start("ran = 1"), mark.with_suffix(".waiting"))
     assert "Interrupt again" in result.stderr and result.reply["ename"] == "KeyboardInterrupt"
     check_held(result, pid, "b", "__getstate__")
     assert kernel.ok("b.blocks = None; b.v, 'ran' in dir()").value == "(1, False)"
