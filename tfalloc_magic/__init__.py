@@ -5,11 +5,11 @@ imported on first use, so that loading the extension stays quick and a worker in
 environment needs none of the kernel's libraries.
 """
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tfalloc_magic.errors import TfallocError
+from tfalloc_magic.platforms import IS_LINUX
 
 if TYPE_CHECKING:
     from tfalloc_magic.api import allocate, current, get_gpu_objects
@@ -26,12 +26,14 @@ __all__ = [
     "snapshot",
 ]
 
+_TASKS = ".tasks" if IS_LINUX else ".portable.tasks"
+_MAGICS = ".ipython.magics" if IS_LINUX else ".portable.magics"
 _HOMES = {
-    "Executor": ".tasks",
+    "Executor": _TASKS,
     "allocate": ".api",
     "current": ".api",
     "get_gpu_objects": ".api",
-    "isolated": ".tasks",
+    "isolated": _TASKS,
     "snapshot": ".gpus.sampler",
 }
 
@@ -48,18 +50,12 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Is called by `%load_ext`."""
-    if os.name != "posix":
-        raise TfallocError("tfalloc_magic needs Linux. On Windows, run Jupyter under WSL.")
-    from tfalloc_magic.ipython.magics import load
-
-    load(shell)
+    import_module(_MAGICS, __name__).load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
     """Is called by `%unload_ext`."""
-    from tfalloc_magic.ipython.magics import unload
-
-    unload(shell)
+    import_module(_MAGICS, __name__).unload(shell)
 
 
 def _jupyter_server_extension_points() -> list[dict[str, str]]:

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
 
+from tfalloc_magic import platforms
 from tfalloc_magic.errors import NoSuchCardError
-from tfalloc_magic.frameworks import lifecycle
 from tfalloc_magic.settings import Scope, from_keywords
 from tfalloc_magic.shares.gpu_choice import given_cards, why_no_gpu
 from tfalloc_magic.shares.machine import read_machine
-from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.units import MIB
 
 
@@ -27,6 +26,13 @@ def allocate(gpu: object = None, percentage: object = None, **settings: object) 
         raise NoSuchCardError(f'There is no GPU {gpu}. For the CPU, write gpu="none".')
     asked = from_keywords({"gpu": gpu, "percentage": percentage, **settings})
     asked.only(Scope.PROCESS.keys, "allocate()")
+    if not platforms.IS_LINUX:
+        platforms.say_limits()
+        return
+    # Late, since these need Linux and the rest of this module does not.
+    from tfalloc_magic.frameworks import lifecycle
+    from tfalloc_magic.shares.process import this_process
+
     lifecycle.register()
     this_process.allocate(asked)
 

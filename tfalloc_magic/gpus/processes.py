@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 _CACHE_SECONDS = 10.0
 _MAX_COMMAND_LENGTH = 400
-_KERNEL_MODULES = {"ipykernel", "ipykernel_launcher", "xpython_launcher"}
+_KERNEL_MODULES = {"colab_kernel_launcher", "ipykernel", "ipykernel_launcher", "xpython_launcher"}
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # A constant of Linux.
 # /dev/dxg is the GPU's device under WSL.
 _DRIVER_MAPPING = re.compile(rb"/libcuda\.so|/dev/nvidia|/dev/dxg")
@@ -75,7 +75,7 @@ def _connection_file(words: list[str]) -> str | None:
     for word, following in zip(words, [*words[1:], ""], strict=True):
         flag, _, value = word.partition("=")
         if flag in ("-f", "--f"):
-            return value or following
+            return (value or following).strip("\"'")  # VS Code may leave quotes around it.
     return None
 
 

@@ -60,6 +60,6 @@ def _exists(pid: int) -> bool:
         os.getpriority(os.PRIO_PROCESS, pid)  # Unlike /proc, it answers for other users' too.
     except (ProcessLookupError, OverflowError):
         return False
-    except OSError:
+    except (OSError, AttributeError):  # Windows has no such call, and no containers to tell apart.
         pass
     return pid > 0

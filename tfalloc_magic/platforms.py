@@ -1,0 +1,19 @@
+"""Tells whether this system has what caps and workers need. Elsewhere, `portable` stands in."""
+
+import os
+import sys
+
+from tfalloc_magic.notices import say_once
+
+IS_LINUX = sys.platform.startswith("linux") and hasattr(os, "sched_getaffinity")
+"""Whether Linux's own calls are there, and not only its name."""
+
+LIMITS = (
+    "Capping, isolating and suspending need Linux (on Windows, WSL will do). Here the settings "
+    "have no effect: cells run in the kernel, and @isolated and Executor use plain processes."
+)
+
+
+def say_limits() -> None:
+    """Tells the user, once, what cannot be done on this system."""
+    say_once(LIMITS)
