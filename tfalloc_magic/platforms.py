@@ -5,7 +5,7 @@ import sys
 
 from tfalloc_magic.notices import say_once
 
-IS_LINUX = sys.platform.startswith("linux") and hasattr(os, "sched_getaffinity")
+IS_LINUX = sys.platform.startswith("linux") and {"fork", "sched_getaffinity"} <= set(dir(os))
 """Whether Linux's own calls are there, and not only its name."""
 
 LIMITS = (

@@ -140,6 +140,9 @@ def test_an_older_package_named_pynvml_serves(new_machine, tmp_path, package):
 def test_a_pynvml_that_does_not_import_is_named_and_the_cap_still_holds(machine, tmp_path):
     with with_other_bindings(machine, tmp_path, "pynvml-8.0.4", "print 'Python 2'") as probe:
         plan = planner(probe)("gpu=0 mem=2GB")
+        probe.run("from tfalloc_magic.doctor.driver import check_gpus")
+        problem, gpus = probe.eval("list(check_gpus())")
+    assert "pip uninstall -y pynvml" in problem.fix and not gpus.fix
     assert (plan.mask, plan.share) == (uuid(0), 2 * GIB)
     assert "The package pynvml 8.0.4 has replaced" in plan.note
     assert plan.note.endswith("-m pip install --force-reinstall nvidia-ml-py")

@@ -1,6 +1,6 @@
 """A private name of IPython that has gone costs only its own feature."""
 
-from tests.support.kernels import CPU_ONLY, WITHOUT_TENSORFLOW
+from tests.support.kernels import CPU_ONLY, ROOT, WITHOUT_TENSORFLOW
 
 NAMES = "from tfalloc_magic.ipython_compat import names\n"
 
@@ -26,3 +26,12 @@ def test_without_the_way_to_show_a_formatted_error(new_kernel):
     """)
     assert "_renamed is missing" in result.stderr and "division by zero" in result.stderr
     assert kernel.eval("x") == 1
+
+
+def test_a_kernel_needs_no_server(new_kernel):
+    kernel = new_kernel(env={**CPU_ONLY, **WITHOUT_TENSORFLOW}, load=False)
+    kernel.ok("import sys; sys.modules.update(jupyter_server=None, jupyterlab=None)")
+    kernel.ok("%load_ext tfalloc_magic\n%tfalloc\n%tfalloc monitor")
+    assert kernel.isolated("6 * 7").value == "42"
+    requirements = (ROOT / "pyproject.toml").read_text().partition("\ndependencies = [")[2]
+    assert "jupyter_server" not in requirements.partition("]")[0]

@@ -40,6 +40,9 @@ class _Without(types.ModuleType):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         return getattr(self._module, name)
 
+    def __dir__(self):
+        return set(dir(self._module)) - set(self._missing)
+
 
 def _is_ours(variables):
     return (variables or {}).get("__name__", "").startswith("tfalloc_magic")

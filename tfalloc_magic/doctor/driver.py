@@ -35,6 +35,9 @@ def check_gpus() -> Iterator[Finding]:
     for card in snapshot.cards:
         if card.error:
             yield Finding(f"{label(card)}: {card.error}", "Ask an administrator to reset the GPU.")
+    if why := next(filter(None, (card.unknown.get("processes") for card in snapshot.cards)), None):
+        problem, _, remedy = why.partition(". ")
+        yield Finding(f"Shares hold, but no process can be named: {problem}.", remedy)
     given = given_cards(snapshot, mask)
     last = len({card.index for card in snapshot.cards}) - 1
     fix = f"Unset it, or list GPUs from 0 to {last}. In a Slurm job, ask for one with --gpus=1."
