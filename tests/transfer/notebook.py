@@ -101,6 +101,7 @@ class Agent:
         sys.modules["__main__"] = types.ModuleType("__main__")
         self.namespace = vars(sys.modules["__main__"])
         self.cells = itertools.count()
+        self.history = self.namespace["_ih"] = []  # As IPython has.
 
     def serve(self, channel):
         while True:
@@ -113,6 +114,7 @@ class Agent:
             channel.put(answer, self.reply)
 
     def run(self, source):
+        self.history.append(source)
         name = f"<cell {os.getpid()}-{next(self.cells)}>"
         linecache.cache[name] = len(source), None, source.splitlines(True), name
         with contextlib.redirect_stdout(io.StringIO()) as output:

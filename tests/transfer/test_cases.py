@@ -88,11 +88,20 @@ def test_autograph_converts_functions_from_this_cell_and_from_earlier_ones(kerne
 
 def test_completion_and_help_load_nothing(kernel):
     kernel.isolated(LAYER + "model = build()")
-    offered = {
-        text: kernel.reply_to(kernel.client.complete(text))["matches"]
-        for text in ("model.", "keras.", "Twice.")
+    kernel.isolated("early = keras.callbacks.EarlyStopping(patience=3); early.seen = [1]")
+    assert kernel.eval("(early.stopped_epoch, early.patience, early.seen)") == (0, 3, [1])
+    assert kernel.eval("(model.built, model.trainable)") == (True, True)
+    wanted = {
+        "model.": {"fit", "unpark"},
+        "keras.layers.De": {"Dense"},
+        "x = early.pat": {"patience"},
     }
-    assert [match.lstrip(".") for match in offered["model."]] == ["unpark"]
+    for text, names in wanted.items():
+        matches = kernel.reply_to(kernel.client.complete(text))["matches"]
+        assert names <= {match.rpartition(".")[2] for match in matches}
+    shown = kernel.reply_to(kernel.client.inspect("model.fit("))["data"]["text/plain"]
+    assert shown.startswith("Signature: fit(x=None") and "epochs" in shown
+    assert "units" in str(kernel.ok("keras.layers.Dense?").reply["payload"])
     for name in ("model", "keras", "Twice"):
         assert kernel.reply_to(kernel.client.inspect(name, detail_level=1))["found"]
     assert "<parked Sequential" in kernel.ok("%whos").stdout

@@ -180,9 +180,9 @@ def test_an_archive_of_arrays_is_opened_again(nb):
 
 
 def test_a_library_object_with_a_missing_part_is_named_as_a_whole(nb):
-    trip = nb.isolated("import logging; handler = logging.FileHandler('x.log')")
+    trip = nb.isolated("import logging; handler = logging.StreamHandler(open('x.log', 'w'))")
     assert len(trip.notices) == 1
-    assert trip.notices[0].startswith("handler (FileHandler) did not come back: it holds a")
+    assert trip.notices[0].startswith("handler (StreamHandler) did not come back: it holds a")
 
 
 def test_a_value_that_cannot_be_rebuilt_in_the_kernel_waits_for_the_next_worker(nb):

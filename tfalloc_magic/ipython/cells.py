@@ -10,13 +10,14 @@ cell is an ordinary one under `isolate=all`, whose values stay in the worker unt
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from tfalloc_magic.frontend import in_hidden_request
-from tfalloc_magic.ipython import cell_checks
+from tfalloc_magic.ipython import cell_checks, error_hints, post_mortem
+from tfalloc_magic.ipython.parked_help import ParkedHelp
 from tfalloc_magic.ipython.relay import GaugeRelay, Relay
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.environment import LOG_LEVEL, MASK
@@ -30,15 +31,6 @@ from tfalloc_magic.workers.session import WorkerSession
 from tfalloc_magic.workers.shell_state import KernelShellState
 
 
-class CellError(Exception):
-    """The cell's own error, as the worker formatted it."""
-
-    traceback: list[str]
-
-    def _render_traceback_(self) -> list[str]:
-        return self.traceback
-
-
 @dataclass
 class _Run:
     """One cell on its way through a worker."""
@@ -47,6 +39,8 @@ class _Run:
     session: WorkerSession
     request: PendingRequest
     relay: Relay
+    hint: str | None = None
+    """How isolation may have caused the cell's error."""
 
 
 class CellRunner:
@@ -61,6 +55,17 @@ class CellRunner:
         self._hooks = {"pre_run_cell": self._before_cell, "pre_execute": self._before_any_request}
         for event, hook in self._hooks.items():
             shell.events.register(event, hook)
+        self._failed: tuple[WorkerSession, Settings] | None = None
+        """Where the latest error of a cell was raised."""
+        self._undo = [ParkedHelp(shell).close, post_mortem.divert(shell, self._debug)]
+
+    def _debug(self) -> bool:
+        """Runs `%debug` in the worker that had the latest error, if that is still kept."""
+        if not self._failed or self._failed[0] is not self.manager.session:
+            return False
+        settings = replace(self._failed[1], keep=True, timeout=None, tail=None, logfile=None)
+        self.run_isolated("%debug", settings, "", is_plain=True)
+        return True
 
     def _relay_between_cells(self, interrupts: Interrupts) -> Relay:
         return Relay(Settings(), interrupts, self.manager.forward)
@@ -82,6 +87,8 @@ class CellRunner:
         self.manager.close()
         for event, hook in self._hooks.items():
             self._shell.events.unregister(event, hook)
+        for undo in self._undo:
+            undo()
 
     def run_isolated(self, code: str, settings: Settings, heading: str, is_plain: bool) -> None:
         """Runs a `%%tf_isolated` cell, and brings its values back.
@@ -174,12 +181,18 @@ class CellRunner:
         assert context.shell is not None
         extra = [*(run.settings.inputs or ()), *(name for *_, name in context.shell.own_magics)]
         run.session.handle.post(protocol.SetLabel("kept" if keep else "worker", context.count))
-        return run.session.run_cell(
+        link = run.session.link
+        run.relay.supply = link.send_missing
+        outcome = run.session.run_cell(
             run.request,
             source,
             lambda: send(source, extra),
             lambda inputs: protocol.RunCell(inputs, code, heading, context),
         )
+        if outcome.error:
+            run.hint = error_hints.hint(outcome.error, link.withholds)
+            self._failed = run.session, run.settings
+        return outcome
 
     def _finish(self, run: _Run, outcome: protocol.CellFinished, notices: list[str]) -> None:
         """Does in the kernel what the cell did besides setting variables, and raises its error."""
@@ -194,7 +207,7 @@ class CellRunner:
         suspending.apply_settings(run.session, run.request, run.settings)
         for line in run.relay.postponed_magics:
             self._shell.run_line_magic("tfalloc", line)
-        _raise_if_failed(outcome.error, run.request, run.relay)
+        _raise_if_failed(outcome.error, run.request, run.relay, run.hint)
 
 
 def _too_late(name: str) -> str:
@@ -206,7 +219,9 @@ def _too_late(name: str) -> str:
     )
 
 
-def _raise_if_failed(error: ErrorReport | None, request: PendingRequest, relay: Relay) -> None:
+def _raise_if_failed(
+    error: ErrorReport | None, request: PendingRequest, relay: Relay, hint: str | None
+) -> None:
     """Raises the cell's error, timeout or interrupt, so that it is shown once and stops Run All."""
     if request.timed_out:
         timeout = request.timeout_error("was interrupted. What it had done so far is kept")
@@ -221,9 +236,11 @@ def _raise_if_failed(error: ErrorReport | None, request: PendingRequest, relay: 
         return
     if error.traceback is None:
         raise UsageError(error.text)
-    advice = exit_reasons.advice_for_error(error, request.handle.plan)
+    advice = exit_reasons.advice_for_error(error, request.handle.plan) or hint
     # Frontends show the name of the class, whose original may not be importable here.
-    failure = type(error.name, (CellError,), {})("\n".join(filter(None, [error.text, advice])))
+    failure = type(error.name, (post_mortem.CellError,), {})(
+        "\n".join(filter(None, [error.text, advice]))
+    )
     failure.traceback = [*error.traceback, *([f"\ntfalloc: {advice}"] if advice else [])]
     relay.log(failure.traceback)
     raise failure

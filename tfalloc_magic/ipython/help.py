@@ -9,7 +9,7 @@ ACTIONS = {
     "release": "End a kept worker now, and park its values. --dry-run only says what would end.",
     "suspend": "Move the GPU state of this kernel, or its kept worker, to host memory now.",
     "resume": "Bring it back now. Code that needs the GPU does that by itself.",
-    "reset": "Forget the settings.",
+    "reset": "Forget the settings and the set-up cells.",
     "doctor": "Find out why TensorFlow does not import or sees no GPU.",
 }
 """The words that `%tfalloc` takes in place of settings, with their help."""
@@ -19,6 +19,7 @@ TFALLOC = f"""Choose the GPU and the share of this kernel, and the defaults of i
 
   %tfalloc gpu=1 frac=0.5    before TensorFlow's first operation
   %tfalloc                   the GPUs, their processes and the settings in force
+  %%tfalloc setup            run this cell here, and again at the start of every later worker
 
 Actions, as in %tfalloc monitor:
 
@@ -43,10 +44,12 @@ cell and keep its work, and twice to kill it. Settings that are not given come f
 
 def complete(line: str) -> tuple[str, list[str]]:
     """Returns the word begun, and the actions, missing settings or values that could finish it."""
-    typed = re.fullmatch(r"\s*(%tfalloc|%%tf_isolated)((?:\s+\S+)*?)\s+(\S*)", line)
+    typed = re.fullmatch(r"\s*(%%?tfalloc|%%tf_isolated)((?:\s+\S+)*?)\s+(\S*)", line)
     if not typed:
         return "", []
     magic, earlier, word = typed.groups()
+    if magic == "%%tfalloc":
+        return word, ["setup"] if "setup".startswith(word) and not earlier else []
     name, equals, value = word.partition("=")
     if equals:
         offers, word = list(KEYS[name].offers if name in KEYS else ()), value

@@ -1,4 +1,4 @@
-"""Defines `%tfalloc` and `%%tf_isolated`, which parse, delegate and print.
+"""Defines `%tfalloc`, `%%tfalloc` and `%%tf_isolated`, which parse, delegate and print.
 
 What only some actions need is imported where it is used, so that `%load_ext` stays quick.
 """
@@ -44,6 +44,7 @@ class TfallocMagics(Magics):
         self._remove_matcher = add_matcher(shell, help.complete)
         self._router: Router | None = None
         """None until a cell needs a worker."""
+        self._has_setup_cells = False
         self._suspends = False
         """Whether `suspend` has ever been set."""
         self._close_monitor: Callable[[], None] = lambda: None
@@ -70,6 +71,8 @@ class TfallocMagics(Magics):
             self._show()
         elif action in ("help", "h"):
             print(help.TFALLOC)
+        elif action in ("setup", "set-up"):
+            raise SettingsError("A set-up cell begins with `%%tfalloc setup`: two percent signs.")
         elif action == "doctor":
             from tfalloc_magic.doctor import report
 
@@ -97,6 +100,16 @@ class TfallocMagics(Magics):
         settings = settings.over(this_process.in_force())
         self._need_router().runner.run_isolated(cell, settings, heading, is_plain)
 
+    @no_var_expand
+    @cell_magic("tfalloc")  # type: ignore[arg-type]
+    def setup(self, line: str, cell: str) -> None:
+        from tfalloc_magic.ipython import setup_magic
+
+        self._has_setup_cells = True
+        if self._router:
+            self._router.runner.manager.refresh()  # It may read what only a kept worker has.
+        print(setup_magic.run(self.shell, line, cell))
+
     def _parse(self, line: str) -> Settings:
         if self._router and ("{" in line or "$" in line):
             self._router.runner.manager.refresh()  # The variable may be only in a kept worker.
@@ -108,6 +121,16 @@ class TfallocMagics(Magics):
 
         self.shell.display_pub.publish(bundle(snapshot()))
         print(this_process.describe())
+        if self._has_setup_cells:
+            from tfalloc_magic.ipython import setup_magic
+
+            print(setup_magic.listing(), end="")
+
+    def _forget_setup_cells(self) -> None:
+        if self._has_setup_cells:
+            from tfalloc_magic.ipython import setup_magic
+
+            setup_magic.clear()
 
     def _configure(self, line: str) -> None:
         settings = self._parse(line)
@@ -179,6 +202,7 @@ class TfallocMagics(Magics):
             self._router.runner.manager.release(give_up=True)
             self._router.runner.manager.refuse_if_held("Nothing has been reset")
         print(this_process.reset())
+        self._forget_setup_cells()
         self.follow_settings()
 
     def close(self) -> None:
@@ -188,6 +212,7 @@ class TfallocMagics(Magics):
             self._router.runner.close()
         if self._suspends:  # A suspended kernel stays so, and still resumes when it must.
             self._follow_suspend(Settings(suspend="off"))
+        self._forget_setup_cells()
         self._close_monitor()
         self._remove_matcher()
         self._name.close()
@@ -195,6 +220,7 @@ class TfallocMagics(Magics):
 
 
 TfallocMagics.tfalloc.__doc__ = help.TFALLOC
+vars(TfallocMagics)["setup"].__doc__ = help.TFALLOC
 TfallocMagics.tf_isolated.__doc__ = help.TF_ISOLATED
 
 
@@ -223,4 +249,5 @@ def unload(shell: Any) -> None:
     del shell.magics_manager.registry["TfallocMagics"]
     shell.magics_manager.magics["line"].pop("tfalloc")
     shell.magics_manager.magics["cell"].pop("tf_isolated")
+    shell.magics_manager.magics["cell"].pop("tfalloc")
     patches.uninstall()

@@ -13,6 +13,7 @@ from tfalloc_magic.frontend import LiveDisplay, running_shell, status_line
 from tfalloc_magic.ipython.gauge import Gauge
 from tfalloc_magic.ipython_compat.names import show_traceback
 from tfalloc_magic.settings import Settings
+from tfalloc_magic.transfer.wire.payload import Payload
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.console import Console
 from tfalloc_magic.workers.handle import Handle
@@ -38,6 +39,8 @@ class Relay(Console):
         self._status_shown = self._cleared = False
         self._next_tail = 0.0
         self.showed_result = False
+        self.supply: Callable[[str], tuple[Payload, list[str]] | None] = lambda name: None
+        """Packs a variable that the worker asks for, and returns it with its notices."""
         self.postponed_magics: list[str] = []
         """The cell's `%tfalloc` lines. They wait for its end, as they may end the worker."""
 
@@ -66,6 +69,12 @@ class Relay(Console):
         elif isinstance(event, protocol.RunMagic):
             self._flush()
             self._run_magic(event.name, event.line)
+            handle.post(protocol.Reply(event.id))
+        elif isinstance(event, protocol.WantVariable):
+            if sent := self.supply(event.name):
+                handle.post(protocol.MoreInputs(sent[0]))
+                for text in sent[1]:
+                    self.notice(text)
             handle.post(protocol.Reply(event.id))
         else:
             super().on_event(event, handle)

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 from tfalloc_magic.frontend import in_hidden_request
 from tfalloc_magic.ipython.cells import CellRunner
+from tfalloc_magic.ipython_compat.overrides import override
 from tfalloc_magic.ipython_compat.running_cell import running_cell
 from tfalloc_magic.notices import say
 from tfalloc_magic.private_names import optional
@@ -25,7 +26,10 @@ from tfalloc_magic.workers.protocol import Inspect
 from tfalloc_magic.workers.request import Stopped
 from tfalloc_magic.workers.shell_state import line_magic
 
-_OURS = re.compile(r"%(tfalloc\b|(re)?load_ext\s+tfalloc_magic\b)")
+# The kernel runs our magics, the help on them, and a `%debug` that must find the right worker.
+_OURS = re.compile(
+    r"%(tfalloc\b|(re)?load_ext\s+tfalloc_magic\b|pinfo2?\s+%*(tfalloc|tf_isolated)\b|debug\s*$)"
+)
 _last_in_kernel: WeakKeyDictionary[Any, ast.stmt] = WeakKeyDictionary()
 """By a cell's `ExecutionResult`: the statement up to which it has run in the kernel."""
 
@@ -47,9 +51,9 @@ class Router:
             return
         shell = self._shell
         route = partial(self._route, shell.run_ast_nodes)
-        self._undo.append(_override(shell, "run_ast_nodes", route))
+        self._undo.append(override(shell, "run_ast_nodes", route))
         for name in ("do_complete", "do_inspect") if hasattr(shell, "kernel") else ():
-            self._undo.append(_override(shell.kernel, name, self._asking_worker(name)))
+            self._undo.append(override(shell.kernel, name, self._asking_worker(name)))
         if magic_line:  # An administrator's default has none, and applies from the next cell.
             with optional("the rest of this cell runs in the kernel"):
                 self._divert_rest_of_cell()
@@ -69,7 +73,7 @@ class Router:
         def answer(code: str, *details: Any) -> Any:
             reply = None
             # Only the kernel knows our magics' settings.
-            if not code.lstrip().startswith(("%tfalloc", "%%tf_isolated")) or "\n" in code:
+            if not code.lstrip().startswith(("%tfalloc", "%%tf")) or "\n" in code:
                 reply = manager.ask(Inspect(name, as_plain_data([code, *details])))
             manager.commit_released()
             return reply or in_kernel(code, *details)
@@ -96,7 +100,7 @@ class Router:
             return await shell.run_ast_nodes(statements, cell.name, **cell.options)
 
         if rest:
-            undo = _override(shell, "run_code", run_code)
+            undo = override(shell, "run_code", run_code)
 
     async def _route(
         self, in_kernel: Any, statements: list[ast.stmt], *where: Any, **options: Any
@@ -140,29 +144,12 @@ class Router:
         return True
 
 
-def _override(owner: Any, name: str, method: Any) -> Callable[[], None]:
-    """Replaces a method on one instance, and returns the function that puts it back.
-
-    If something else has since been put on top, it stays, so `method` must then be harmless.
-    """
-    before = vars(owner).get(name)
-    setattr(owner, name, method)
-
-    def undo() -> None:
-        if vars(owner).get(name) is method:
-            delattr(owner, name)
-            if before is not None:
-                setattr(owner, name, before)
-
-    return undo
-
-
 def _is_ordinary_cell(result: Any) -> bool:
-    """Tells whether a request is the user's, and no isolated cell."""
+    """Tells whether a request is the user's, and no cell of our own magics."""
     info = getattr(result, "info", None)
     if not info or info.silent or in_hidden_request():
         return False
-    return not info.raw_cell.lstrip().startswith("%%tf_isolated")
+    return not info.raw_cell.lstrip().startswith(("%%tf_isolated", "%%tfalloc"))
 
 
 def _is_ours(statement: ast.stmt) -> bool:

@@ -26,6 +26,7 @@ def add_matcher(shell: Any, offers: Offers) -> Callable[[], None]:
 
     matcher: Any = before_8_6
     if hasattr(completer, "context_matcher"):
-        matcher = completer.context_matcher(identifier="tfalloc_magic")(since_8_6)
+        name = f"{offers.__module__}.{offers.__name__}"  # IPython keeps one result for each name.
+        matcher = completer.context_matcher(identifier=name)(since_8_6)
     shell.Completer.custom_matchers.append(matcher)
     return lambda: shell.Completer.custom_matchers.remove(matcher)

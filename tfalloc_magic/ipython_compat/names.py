@@ -8,6 +8,7 @@ import IPython
 from tfalloc_magic.private_names import Attribute, optional
 
 FILENAME_MAP = Attribute("IPython's CachingCompiler", "_filename_map")
+INSPECT = Attribute("IPython's InteractiveShell", "_inspect")
 SHOW_TRACEBACK = Attribute("IPython's InteractiveShell", "_showtraceback")
 VIEW_COUNT = Attribute("ipywidgets.Widget", "_view_count")
 """How often the browser shows a widget. It counts only once this is set to a number."""

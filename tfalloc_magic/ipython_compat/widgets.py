@@ -8,6 +8,31 @@ from typing import Any
 
 import ipywidgets
 from ipywidgets import Widget
+from traitlets import EventHandler
+
+from tfalloc_magic.private_names import Attribute, Member
+
+_INSTANCES = Member("ipywidgets.widgets.widget", "_instances")
+_OBSERVERS = Attribute("traitlets.HasTraits", "_trait_notifiers")
+_CLICK_HANDLERS = Attribute("ipywidgets.Button", "_click_handlers")
+
+
+def instances() -> list[Any]:
+    """Returns the open widgets of this process."""
+    is_7 = ipywidgets.__version__.startswith("7.")
+    return list((Widget.widgets if is_7 else _INSTANCES()).values())
+
+
+def has_callbacks(widget: Any) -> bool:
+    """Tells whether any code but a widget's own reacts to it."""
+    if isinstance(widget, ipywidgets.Button) and _CLICK_HANDLERS(widget).callbacks:
+        return True
+    return any(
+        not isinstance(observer, EventHandler) and getattr(observer, "__self__", None) is not widget
+        for by_event in _OBSERVERS(widget).values()
+        for observers in by_event.values()
+        for observer in observers
+    )
 
 
 def create_comm(**options: Any) -> Any:

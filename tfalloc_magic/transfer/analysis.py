@@ -12,6 +12,8 @@ from typing import Any
 # Reading one of these stands for reading variables that cannot be told from the source.
 ANY_VALUE = "<any value>"
 ANY_NAME = "<any name>"
+# Among the words of a function, this precedes the name of each module that it imports.
+IMPORTING = "import "
 
 _WORD = re.compile(r"[^\W\d]\w*")
 _EXPANDED = re.compile(r"\$\w+|\{[^{}]*\}")  # What IPython fills in, in a shell command.
@@ -56,6 +58,8 @@ def of_code(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL"):
             reads.add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME" and instruction.argval:
+            words.add(IMPORTING + instruction.argval)
     texts = " ".join(const for const in code.co_consts if isinstance(const, str))
     if "get_ipython" in reads:  # A magic in a function has its code in a string.
         reads.update(_WORD.findall(texts))
@@ -69,6 +73,11 @@ def of_code(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
             reads.update(inner_reads)
             words.update(inner_words)
     return tuple(sorted(reads)), tuple(sorted(words))
+
+
+def imports_among(words: Iterable[str]) -> list[str]:
+    """Returns the modules that functions with these words import."""
+    return [word.removeprefix(IMPORTING) for word in words if word.startswith(IMPORTING)]
 
 
 def _root_name(node: ast.AST) -> str | None:
@@ -203,6 +212,8 @@ class _Visitor(ast.NodeVisitor):
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         for alias in node.names:
+            if node.module and not node.level:  # The name may be that of a submodule.
+                self.usage.imports |= {node.module, f"{node.module}.{alias.name}"}
             if node.module == "__main__":
                 self.read(alias.name)
             if alias.name != "*":
@@ -256,6 +267,8 @@ class _Visitor(ast.NodeVisitor):
             if name := _root_name(node.func):
                 self.usage.touches.add(name)
             self._method_call(node.func.attr, texts)
+            if node.func.attr in ("query", "eval") and node.args and not texts:
+                self.usage.reads.add(ANY_NAME)  # The text is made at run time.
         elif isinstance(node.func, ast.Name) and not node.args:
             if node.func.id in ("locals", "vars"):
                 self.usage.reads.add(ANY_VALUE)

@@ -32,12 +32,21 @@ UNSET: Any = object()  # No value, where None is a value.
 T = TypeVar("T")
 
 
+class Summary(NamedTuple):
+    """What a parked value can show of itself."""
+
+    base: str  # The dotted name of the nearest class that can be imported.
+    names: tuple[str, ...]  # The public attributes that this class lacks.
+    values: Mapping[str, Any]  # Those that are numbers, texts and the like.
+
+
 class Label(NamedTuple):
     """The few words by which a stand-in describes its value."""
 
     kind: str
     detail: str = ""
     always_true: bool = True  # False if `bool` or `==` depends on the content.
+    summary: Summary | None = None
 
     def __str__(self) -> str:
         return f"{self.kind} {self.detail}".strip()
@@ -112,6 +121,12 @@ class StandIn:
 
     __slots__ = ()
     _record: Record
+
+
+class Absent:
+    """The base of a placeholder, by which a reducer knows that a part has not arrived."""
+
+    __slots__ = ()
 
 
 def canonical(link: Any) -> Any:

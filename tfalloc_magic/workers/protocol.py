@@ -17,7 +17,8 @@
     Exit                  none; the template sends Exited
 
 A worker sends `Hello` first, and `Failed` in place of an answer that it cannot give. At any time it
-may send `Published`, `Prompt`, `RunMagic`, `ReleaseWanted` or `Suspended`.
+may send `Published`, `Prompt`, `RunMagic`, `WantVariable`,
+`ReleaseWanted` or `Suspended`.
 
 Messages are pickled. The two ends may have different libraries and versions of Python, so a field
 holds only built-in types and this package's own: see `message_parts.as_plain_data`.
@@ -128,6 +129,10 @@ class RunCell(_Carrier):
     heading: str
     """The magic's own line as a comment, which keeps the line numbers that the user sees."""
     context: CellContext
+
+
+class MoreInputs(_Carrier):
+    """Carries the variable for a `WantVariable`."""
 
 
 @dataclass
@@ -334,6 +339,13 @@ class RunMagic(Question):
 
     name: str
     line: str
+
+
+@dataclass
+class WantVariable(Question):
+    """Asks for a variable that the cell's code did not name. Any comes ahead of the `Reply`."""
+
+    name: str
 
 
 class ReleaseWanted(Message):

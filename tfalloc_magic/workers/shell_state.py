@@ -13,6 +13,9 @@ from tfalloc_magic.workers.message_parts import CellContext, ShellState, as_plai
 KERNEL_MAGICS = {"tfalloc": "tfalloc_magic", "tensorboard": "tensorboard"}
 """The magics that a worker hands to the kernel, with their extensions. They outlive a cell."""
 
+HISTORY_MAGICS = ("history", "hist", "save")
+"""These go to the kernel too, since only that has the database of earlier cells."""
+
 # Magics that change the shell. They are replayed, since their state has no other form.
 _STATEFUL = {"aimport", "alias", "alias_magic", "autoreload", "config", "pdb", "precision", "xmode"}
 _LOADING = {"load_ext", "reload_ext"}

@@ -7,7 +7,7 @@ starts every backend that it has.
 import sys
 from typing import Any
 
-from tfalloc_magic.frameworks.jax import pytrees
+from tfalloc_magic.frameworks.jax import options, pytrees
 from tfalloc_magic.transfer.plugins import Plugin
 from tfalloc_magic.transfer.records import Reduction, package_of
 
@@ -32,5 +32,6 @@ PLUGIN = Plugin(
     owns=lambda cls: package_of(cls.__module__) in ("jax", "jaxlib"),
     reduce=_reduce,
     public_name=_public_name,
+    providers=lambda: options.PROVIDERS,
     extend_class=pytrees.add_registration,
 )

@@ -1,4 +1,4 @@
-"""Transfers the notebook's classes and functions that Keras knows by a registered name.
+"""Transfers the notebook's classes and functions that are registered with Keras or TensorFlow.
 
 They are values, with an identity to keep, so they are not process state. No variable need hold
 them, so they are sent beside the variables.
@@ -7,6 +7,7 @@ them, so they are sent beside the variables.
 import sys
 from typing import Any
 
+from tfalloc_magic.frameworks.tensorflow import registrations
 from tfalloc_magic.frameworks.tensorflow._compat import keras as compat
 from tfalloc_magic.imports import is_imported
 from tfalloc_magic.private_names import optional
@@ -25,11 +26,14 @@ def collect() -> dict[str, Any]:
             is_notebooks = getattr(value, "__module__", None) == "__main__"
             if is_notebooks and _last_seen.get(name) is not value:  # Registered here since.
                 _last_seen[name] = _known[name] = value
-    return dict(_known)
+    return _known | registrations.collect()
 
 
 def register(objects: dict[str, Any]) -> None:
     """Remembers these objects, and registers with Keras those that have been built here."""
+    calls = {key: call for key, call in objects.items() if key.startswith(registrations.PREFIX)}
+    registrations.repeat(calls)
+    objects = {name: value for name, value in objects.items() if name not in calls}
     if not objects:
         return
     collect()  # What was registered here earlier must not look newer than these.

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tfalloc_magic.transfer import plugins
+from tfalloc_magic.transfer import plugins, setup_values
 from tfalloc_magic.transfer.codec.ownership import ATOMS, CONTAINERS, NUMBERS
 from tfalloc_magic.transfer.codec.placeholder import Placeholder
 from tfalloc_magic.transfer.records import (
@@ -25,7 +25,7 @@ from tfalloc_magic.transfer.records import (
     Reduction,
     package_of,
 )
-from tfalloc_magic.transfer.reducers import arrays, definitions, instances, modules
+from tfalloc_magic.transfer.reducers import arrays, definitions, instances, modules, users_modules
 
 # Immutable, so that a copy is as good as the original.
 VALUES = ATOMS | {
@@ -60,7 +60,7 @@ class Dispatcher:
             id(vars(sys.modules[module]).get(name, vars(sys.modules[module]))): (module, name)
             for module, name in _SINGLETONS
             if module in sys.modules
-        }
+        } | setup_values.names_by_id()
         # Each entry holds its object, so that the id is not reused.
         self._names: dict[int, tuple[Any, tuple[str, str] | None]] = {}
         self._module_members: dict[str, dict[int, str]] = {}
@@ -93,6 +93,10 @@ class Dispatcher:
                 return definitions.reduce_function(obj, self.namespace)
             return definitions.reduce_cached(obj) if cls is _CACHED else _reduce_class(obj)
         if issubclass(cls, types.ModuleType):
+            if cls is types.ModuleType and not modules.has_name(obj):
+                return definitions.reduce_unlisted_module(obj)
+            if modules.is_users(obj) and obj.__name__ != "__main__":
+                return users_modules.reduce(obj, self.reduce)
             name = _public_name(obj)
             return modules.by_name(*name) if name else modules.reduce_module(obj)
         plugin = plugins.owner(cls)

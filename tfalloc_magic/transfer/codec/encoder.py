@@ -59,6 +59,7 @@ class Encoder:
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._dispatcher = Dispatcher(namespace)
+        _always_inline.clear()  # A cell may have put another function under one of the names.
 
     def encode(self, obj: Any, anchor: Any = None) -> tuple[Record, list[str]]:
         """Returns the record and the notices about it. What fails becomes a placeholder's record.
@@ -208,7 +209,9 @@ class _Writer:
             return True
         if cls is types.BuiltinFunctionType:
             is_method = not isinstance(obj.__self__, types.ModuleType)
-            return not is_method and modules.is_always_there(obj.__module__)
+            has_name = not is_method and getattr(obj.__self__, obj.__name__, None) is obj
+            has_name = has_name and (obj.__module__, obj.__name__) not in modules.displaced
+            return has_name and modules.is_always_there(obj.__module__)
         if self.in_framework:
             return _is_small_value(cls)
         if self.in_pandas and obj is not self.dispatcher.namespace:

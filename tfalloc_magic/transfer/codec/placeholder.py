@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tfalloc_magic.errors import TravelError
+from tfalloc_magic.transfer.records import Absent
 
 _BINARY = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
 _OPERATIONS = (
@@ -47,7 +48,7 @@ def _refuse(placeholder: Any, *arguments: object) -> NoReturn:
 
 
 @with_operators(_refuse)
-class Placeholder:
+class Placeholder(Absent):
     """A value that stayed in another process. Using it raises an error that says why.
 
     One with the attribute `closed` stands for a file, a connection or the like. It is false, and

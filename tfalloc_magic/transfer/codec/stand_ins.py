@@ -80,12 +80,16 @@ class Parked(StandIn):
         return f"<parked {record.content.label}, {format_size(record.size())}>"
 
     def __dir__(self) -> list[str]:
-        return ["unpark", *(self._record.content.exposed or ())]
+        content = self._record.content
+        plain = content.label.summary.values if content.label.summary else ()
+        return list({"unpark", *plain, *(content.exposed or ())})
 
     def __getattr__(self, name: str) -> Any:
         record = object.__getattribute__(self, "_record")  # `self._record` could recurse.
         if record.value is not UNSET:
             return getattr(record.value, name)
+        if (summary := record.content.label.summary) and name in summary.values:
+            return summary.values[name]
         if name not in (record.content.exposed or ()):
             raise StandInAttributeError(self._explanation())
         loader = ParkingLoader()

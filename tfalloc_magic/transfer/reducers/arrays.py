@@ -1,7 +1,9 @@
 """Transfers NumPy arrays: their memory goes outside the pickle, and views stay views."""
 
+import math
 import mmap
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from pickle import PickleBuffer
@@ -9,10 +11,38 @@ from typing import Any
 
 import numpy as np
 
-from tfalloc_magic.transfer.records import ARRAY, FROZEN, SCATTERED, TENSOR, Reduction
+from tfalloc_magic.transfer.records import (
+    ARRAY,
+    FROZEN,
+    SCATTERED,
+    TENSOR,
+    Reduction,
+    package_of,
+    per_class,
+)
+from tfalloc_magic.transfer.reducers import instances
 from tfalloc_magic.transfer.wire.buffers import LARGE
 
 Array = np.ndarray[Any, Any]
+
+
+class _Shape(tuple[int, ...]):
+    """An array's shape that also has the most used members of a tensor's."""
+
+    __slots__ = ()
+
+    def as_list(self) -> list[int]:
+        """Returns the sizes as a list."""
+        return list(self)
+
+    def num_elements(self) -> int:
+        """Returns the product of the sizes."""
+        return math.prod(self)
+
+    rank = ndims = property(len)
+
+    def __reduce__(self) -> Any:
+        return tuple, (tuple(self),)
 
 
 class HostTensor(np.ndarray):
@@ -21,6 +51,22 @@ class HostTensor(np.ndarray):
     def numpy(self) -> Any:
         """Returns a copy as an array, or as a number for a scalar, as a tensor does."""
         return np.array(self)[()] if self.ndim == 0 else np.array(self)
+
+    @property
+    def shape(self) -> _Shape:
+        """The size of each dimension."""
+        return _Shape(super().shape)
+
+    @shape.setter
+    def shape(self, sizes: Any) -> None:  # NumPy does this to its own copies.
+        vars(np.ndarray)["shape"].__set__(self, sizes)
+
+    def _not_in_place(self, other: Any) -> Any:
+        """Makes `total += x` bind a new object, since a tensor never changes."""
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _not_in_place
+    __ipow__ = __imatmul__ = __iand__ = __ior__ = __ixor__ = _not_in_place
 
     def __getitem__(self, key: Any) -> Any:
         item = super().__getitem__(key)
@@ -71,6 +117,10 @@ def reduce(array: Array) -> Reduction:
     attributes = dict(getattr(array, "__dict__", ()))
     if cls is np.memmap:  # It has no file to open again, so it becomes a plain copy.
         cls, attributes = np.ndarray, {}
+    elif cls is not np.ndarray and _has_own_pickling(cls):
+        return instances.reduce_by_protocol(array)
+    elif cls is not np.ndarray and may_be_view(plain):
+        return _reduce_subclass(array, attributes)
     if plain.dtype.hasobject or not plain.dtype.itemsize:
         state = plain.reshape(-1).tolist(), attributes, plain.flags.writeable
         return Reduction(_make_empty, (cls, plain.dtype, plain.shape), _fill_objects, state)
@@ -80,6 +130,43 @@ def reduce(array: Array) -> Reduction:
     args = cls, PickleBuffer(_bytes_of(dense)), dtype, plain.shape, order
     flags = ARRAY | (0 if dense is plain else SCATTERED)
     return Reduction(_make, args, _fill, (attributes, plain.flags.writeable), flags)
+
+
+@per_class
+def _has_own_pickling(cls: type) -> bool:
+    """Tells whether a subclass says how it is pickled. Most of NumPy's hold only attributes."""
+    return cls.__name__ == "MaskedConstant" or any(
+        hook in vars(parent)
+        for parent in cls.__mro__[:-1]
+        if package_of(parent.__module__) != "numpy"
+        for hook in ("__reduce__", "__reduce_ex__", "__setstate__")
+    )
+
+
+# By the id of an instance of a subclass: the plain array on its memory, while a link has that.
+_plain_views: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+
+def _reduce_subclass(array: Array, attributes: dict[str, Any]) -> Reduction:
+    """Reduces an instance of a subclass to a plain array, which can be a view like any other."""
+    plain, known = np.asarray(array), _plain_views.get(id(array))
+    if known is not None and known.__array_interface__ == plain.__array_interface__:
+        plain = known
+    _plain_views[id(array)] = plain
+    # With only one reference, `plain` would be taken for a temporary, and lose its identity.
+    return Reduction(_make_subclass, (type(array), plain), _fill_subclass, (attributes, plain))
+
+
+def _make_subclass(cls: Any, plain: Array) -> Any:
+    array = plain.view(cls)
+    _plain_views[id(array)] = plain
+    return array
+
+
+def _fill_subclass(array: Array, state: tuple[dict[str, Any], Array]) -> None:
+    if hasattr(array, "__dict__"):
+        vars(array).clear()
+        vars(array).update(state[0])
 
 
 def reduce_tensor(values: Array, attributes: dict[str, Any], flags: int = 0) -> Reduction:
@@ -93,8 +180,9 @@ def _fill_tensor(tensor: Any, attributes: dict[str, Any]) -> None:
 
 
 def _make_tensor(values: Array) -> Array:
-    values.flags.writeable = True
-    return values.view(HostTensor)
+    tensor = values.view(HostTensor)
+    tensor.flags.writeable = False
+    return tensor
 
 
 def _make(cls: type, buffer: memoryview, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:

@@ -7,10 +7,13 @@ file name and source, which tracebacks need, and so do frameworks that rewrite f
 import abc
 import ast
 import builtins
+import collections.abc
 import enum
 import functools
+import gc
 import linecache
 import marshal
+import numbers
 import os
 import sys
 import types
@@ -20,6 +23,7 @@ from collections.abc import Iterator
 from importlib.util import MAGIC_NUMBER
 from typing import Any
 
+from tfalloc_magic.private_names import Member
 from tfalloc_magic.transfer import analysis, plugins
 from tfalloc_magic.transfer.import_blocker import load
 from tfalloc_magic.transfer.records import FROZEN, Label, NotTransferable, Reduction, package_of
@@ -33,7 +37,16 @@ _FUNCTION_SLOTS = (
 _CREATION_KEYS = ("__module__", "__doc__", "__slots__", "__orig_bases__", "__annotations__")
 # What Python makes for each class by itself.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl"}
+_MODULE_MACHINERY = {"__builtins__", "__spec__", "__loader__"}
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+# Nothing public lists the classes that `register` was called with.
+_ABC_STATE = Member("abc", "_get_dump")
+_STANDARD_ABCS: list[type] = [
+    member
+    for module in (collections.abc, numbers)
+    for member in vars(module).values()
+    if isinstance(member, abc.ABCMeta)
+]
 
 
 class Source:
@@ -145,9 +158,15 @@ def reduce_function(function: types.FunctionType, namespace: dict[str, Any]) -> 
         home, used = namespace, analysis.of_code(code)
     elif name != "__main__" and getattr(sys.modules.get(name or ""), "__dict__", None) is scope:
         home = name
+        modules.sent_by_value.add(function)
+        if modules.is_users(sys.modules[home]):  # So that the module's state comes too.
+            used = (), (analysis.IMPORTING + home,)
+    elif module := _unlisted_module(scope):
+        home = module
     else:
         own = {key: scope[key] for key in ("__name__", *analysis.of_code(code)[0]) if key in scope}
     slots = [getattr(function, slot) for slot in _FUNCTION_SLOTS]
+    slots.append(getattr(function, "__type_params__", ()))  # From Python 3.12.
     slots = [dict(value) if type(value) is dict else value for value in slots]
     return Reduction(
         _make_function,
@@ -158,6 +177,32 @@ def reduce_function(function: types.FunctionType, namespace: dict[str, Any]) -> 
         reads=used[0],
         words=used[1],
     )
+
+
+def _unlisted_module(scope: dict[str, Any]) -> types.ModuleType | None:
+    """Returns the module with these globals, for one that is not in `sys.modules`."""
+    holders = gc.get_referrers(scope) if "__spec__" in scope else []
+    found = (holder for holder in holders if type(holder) is types.ModuleType)
+    return next((m for m in found if vars(m) is scope and not modules.has_name(m)), None)
+
+
+def reduce_unlisted_module(module: types.ModuleType) -> Reduction:
+    """Reduces a module that cannot be imported, such as one that was loaded from a path."""
+    members = {k: v for k, v in vars(module).items() if k not in _MODULE_MACHINERY}
+    label = Label("module", module.__name__)
+    return Reduction(_make_module, (module.__name__,), _fill_module, members, label=label)
+
+
+def _make_module(name: str) -> types.ModuleType:
+    module = types.ModuleType(name)
+    vars(module)["__builtins__"] = vars(builtins)
+    return module
+
+
+def _fill_module(module: types.ModuleType, members: dict[str, Any]) -> None:
+    for key in vars(module).keys() - members.keys() - _MODULE_MACHINERY:
+        del vars(module)[key]
+    vars(module).update(members)
 
 
 _lambdas: dict[int, types.FunctionType] = {}
@@ -179,14 +224,19 @@ def deduplicate(function: types.FunctionType) -> types.FunctionType:
 def _make_function(code: types.CodeType, home: Any, closure: Any) -> types.FunctionType:
     if home is None:
         home = {"__builtins__": builtins}
-    scope = vars(load(home)) if isinstance(home, str) else home
-    return types.FunctionType(code, scope, None, None, closure)
+    home = load(home) if isinstance(home, str) else home
+    scope = home if isinstance(home, dict) else vars(home)
+    function = types.FunctionType(code, scope, None, None, closure)
+    modules.sent_by_value.add(function)
+    return function
 
 
 def _fill_function(function: types.FunctionType, state: tuple[Any, ...]) -> None:
-    slots, attributes, own = state
+    (*slots, type_parameters), attributes, own = state
     for slot, value in zip(_FUNCTION_SLOTS, slots, strict=True):
         setattr(function, slot, value)
+    if type_parameters and sys.version_info >= (3, 12):
+        function.__type_params__ = type_parameters
     function.__dict__ = attributes
     function.__globals__.update(own)
 
@@ -221,7 +271,8 @@ def known_classes() -> set[int]:
     return set(map(id, list(_classes.values())))
 
 
-def _register(cls: type, class_id: str) -> type:
+def register(cls: type, class_id: str) -> type:
+    """Gives a class its id, unless it has one, and returns the class."""
     _classes[_class_ids.setdefault(cls, class_id)] = cls
     return cls
 
@@ -251,7 +302,9 @@ def reduce_class(cls: type) -> Reduction:
         if found := modules.member_name("types", cls):
             return modules.by_name(*found)
         raise NotTransferable(f"the built-in type {cls.__name__} cannot be found by its name")
-    class_id = _class_ids[_register(cls, _class_ids.get(cls) or uuid.uuid4().hex)]
+    if type(cls).__module__ == "_ctypes":
+        raise NotTransferable("a class of ctypes is laid out in C. Define it in a set-up cell")
+    class_id = _class_ids[register(cls, _class_ids.get(cls) or uuid.uuid4().hex)]
     initial = {key: vars(cls)[key] for key in _CREATION_KEYS if key in vars(cls)}
     initial["__qualname__"] = cls.__qualname__
     if type(cls) in (type, abc.ABCMeta):
@@ -260,9 +313,48 @@ def reduce_class(cls: type) -> Reduction:
     if isinstance(cls, enum.EnumMeta):
         named: dict[str, Any] = dict(cls.__members__)
         values = [(key, member.name, member.value) for key, member in named.items()]
-    args = class_id, type(cls), cls.__name__, cls.__bases__, initial, values
-    state = _members(cls), [dict(vars(member)) for member in _enum_members(cls)]
+        if any(map(_makes_members, cls.__mro__)):  # That code took other arguments than the value.
+            initial |= {"__new__": _new_member, "__init__": _init_member}
+            values = [(key, name, (value, _content(named[key]))) for key, name, value in values]
+    bases = cls.__bases__
+    if type(cls).__name__ == "_TypedDictMeta":  # It adds this base itself, and refuses to get it.
+        bases = tuple(base for base in bases if base is not dict)
+    args = class_id, type(cls), cls.__name__, bases, initial, values
+    state = _members(cls), [dict(vars(member)) for member in _enum_members(cls)], _virtual(cls)
     return Reduction(_make_class, args, _fill_class, state, label=Label("class", cls.__name__))
+
+
+def _makes_members(cls: type) -> bool:
+    """Tells whether a class of the notebook has a say in making the members of an enum."""
+    own = vars(cls)
+    hooks = filter(None, map(modules.function_in, map(own.get, ("__new_member__", "__init__"))))
+    return cls in _class_ids and any(hook is not _init_member for hook in hooks)
+
+
+def _content(member: Any) -> tuple[Any, ...]:
+    """Returns the arguments that make the number or text which an enum's member is."""
+    return tuple(getattr(member._member_type_, "__getnewargs__", lambda _: ())(member))
+
+
+def _new_member(cls: Any, value: Any, content: tuple[Any, ...]) -> Any:
+    member = cls._member_type_.__new__(cls, *content)
+    member._value_ = value
+    return member
+
+
+def _init_member(*_: Any) -> None:
+    """Does nothing, as a member's attributes are transferred."""
+
+
+def _virtual(cls: type) -> tuple[list[type], list[type]]:
+    """Returns the classes registered with this one, and the standard ABCs it is registered with."""
+    parents = [parent for parent in _STANDARD_ABCS if cls in _registered_with(parent)]
+    return _registered_with(cls) if isinstance(cls, abc.ABCMeta) else [], parents
+
+
+def _registered_with(parent: type) -> list[type]:
+    found = filter(None, (reference() for reference in _ABC_STATE()(parent)[0]))
+    return sorted(found, key=lambda cls: (str(cls.__module__), cls.__qualname__))
 
 
 def _enum_members(cls: type) -> list[Any]:
@@ -302,12 +394,12 @@ def _make_class(
     finally:
         for parent, hook in hooks.items():
             type.__setattr__(parent, "__init_subclass__", hook)
-    return _register(cls, class_id)
+    return register(cls, class_id)
 
 
-def _fill_class(cls: type, state: tuple[dict[str, Any], list[dict[str, Any]]]) -> None:
+def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
     """Sets the members of a class, and removes those that the other end has deleted."""
-    members, enum_states = state
+    members, enum_states, (virtual_children, virtual_parents) = state
     for key in _members(cls).keys() - members.keys():
         if not key.startswith("__"):  # Each version of Python adds some of its own.
             type.__delattr__(cls, key)
@@ -316,3 +408,8 @@ def _fill_class(cls: type, state: tuple[dict[str, Any], list[dict[str, Any]]]) -
     for member, attributes in zip(_enum_members(cls), enum_states, strict=True):
         vars(member).update(attributes)
     generated.regenerate(cls)
+    for child in virtual_children:
+        if isinstance(child, type):  # Not one that is parked.
+            abc.ABCMeta.register(cls, child)
+    for parent in virtual_parents:
+        parent.register(cls)

@@ -21,7 +21,7 @@ from tfalloc_magic.transfer.records import (
     package_of,
     per_class,
 )
-from tfalloc_magic.transfer.reducers import progress_bars, temporary_folders
+from tfalloc_magic.transfer.reducers import hdf5, progress_bars, temporary_folders, widgets
 
 Reducer = Callable[[Any], Reduction | None]
 OPEN_FILE = "an open file belongs to its process"
@@ -118,7 +118,7 @@ _REDUCERS: dict[str, Reducer] = {
     "posix.ScandirIterator": _refuse_view_of_file,
     "PIL.ImageFile": _reduce_image,
     "numpy.NpzFile": _reduce_npz,
-    "h5py.HLObject": refuse("an open HDF5 file belongs to its process", lambda obj: not obj),
+    "h5py.HLObject": hdf5.reduce,
     "tqdm.tqdm": progress_bars.reduce,
     "threading.Thread": refuse(
         "a thread belongs to its process", lambda obj: obj.ident and not obj.is_alive()
@@ -138,9 +138,8 @@ _REDUCERS: dict[str, Reducer] = {
     ),
     "asyncio.AbstractEventLoop": refuse("an event loop belongs to its process"),
     "tempfile.TemporaryDirectory": temporary_folders.reduce,
-    "ipywidgets.Widget": refuse(
-        "a widget belongs to the process that made it", lambda obj: obj.comm is None, "value"
-    ),
+    "ipywidgets.Widget": widgets.reduce,
+    "tfalloc_magic.WidgetHandle": widgets.reduce,
     "ipykernel.Kernel": refuse("it is a kernel"),
 }
 

@@ -1,6 +1,7 @@
 """Reduces containers and instances so that an existing object can be brought up to date."""
 
 import array
+import logging
 import struct
 import threading
 import types
@@ -193,6 +194,10 @@ def reduce_by_protocol(obj: Any) -> Reduction:
     parts = reducer(obj) if reducer else obj.__reduce_ex__(5)
     if isinstance(parts, str):
         module = getattr(obj, "__module__", None) or type(obj).__module__
+        if type(obj) is types.BuiltinFunctionType and modules.find(module, parts) is not obj:
+            modules.displaced[module, parts] = obj
+        if modules.displaced.get((module, parts)) is obj:
+            return Reduction(modules.find_displaced, (module, parts), flags=FROZEN)
         if module == "__main__" or modules.find(module, parts) is not obj:
             raise NotTransferable(f"it cannot be imported as {module}.{parts}")
         return modules.by_name(module, parts)
@@ -212,12 +217,52 @@ def reduce(obj: Any) -> Reduction:
     if cls in _WEAK:
         items = list(obj) if cls is weakref.WeakSet else list(obj.items())
         return Reduction(cls, (), _fill_weak, items)
+    if issubclass(cls, logging.FileHandler):
+        _close_until_needed(obj)
     if is_transparent(cls) and not has_own_pickling(cls):
         return reduce_structure(obj)
     reduction = _reduce_builtin(obj) or reduce_by_protocol(obj)
+    if _is_pandas_object(cls):
+        # pandas's own pickling drops what a notebook adds, as in `df.name = "train"`.
+        state = _added_attributes(obj), reduction.fill, reduction.state
+        return reduction._replace(fill=_fill_with_added, state=state)
     if rebuilt.is_figure(cls):
         return reduction._replace(make=rebuilt.make_figure, args=(reduction.make, *reduction.args))
     return reduction
+
+
+@per_class
+def _is_pandas_object(cls: type) -> bool:
+    return any(parent.__name__ == "NDFrame" for parent in cls.__mro__)
+
+
+def _added_attributes(obj: Any) -> dict[str, Any]:
+    """Returns an object's public attributes, but not those in which its class caches a member."""
+    public = {name: value for name, value in vars(obj).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if not hasattr(type(obj), name)}
+
+
+def _fill_with_added(obj: Any, state: tuple[dict[str, Any], Any, Any]) -> None:
+    added, fill, own_state = state
+    for name in _added_attributes(obj):
+        del vars(obj)[name]
+    if fill:
+        fill(obj, own_state)
+    vars(obj).update(added)
+
+
+def _close_until_needed(handler: Any) -> None:
+    """Closes a log file. Its handler opens it again for the next line, in whichever process.
+
+    By then another process may have rotated the file, so this one must not keep it open either.
+    """
+    handler.acquire()
+    try:
+        if stream := handler.stream:
+            handler.stream, handler.mode = None, handler.mode.replace("w", "a").replace("x", "a")
+            stream.close()
+    finally:
+        handler.release()
 
 
 def _reduce_builtin(obj: Any) -> Reduction | None:

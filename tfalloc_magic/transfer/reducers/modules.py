@@ -1,16 +1,14 @@
-"""Transfers modules and their members by name, and the plain variables of the user's modules."""
+"""Transfers modules and their members by name, and tells the user's from libraries."""
 
 import contextlib
 import functools
-import gc
-import importlib
-import os
 import sys
-import sysconfig
+import weakref
 from collections.abc import Collection, Iterable
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from tfalloc_magic.activity import authors
 from tfalloc_magic.transfer import plugins
 from tfalloc_magic.transfer.import_blocker import Blocked, blocking_frameworks, load
 from tfalloc_magic.transfer.records import (
@@ -23,15 +21,17 @@ from tfalloc_magic.transfer.records import (
     package_of,
 )
 
-_DATA = {type(None), bool, int, float, complex, str, bytes, tuple, list, dict, set}
 # Names that every version of Python has, for those that only some have.
 _PORTABLE = {"pathlib._local": "pathlib", "enum.EnumType": "EnumMeta"}
-_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 
 # Submodules that workers have imported. `import a.b` binds only `a`, so nothing else tells.
 _imported_elsewhere: set[str] = set()
 # Those of them that a cell named in an import statement.
 _stated_elsewhere: set[str] = set()
+sent_by_value: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The functions that a patch has once taken the place of. In another process it may still have."""
+displaced: dict[tuple[str, str], Any] = {}
+"""The same for built-in functions, by module and name, as those cannot be copied."""
 
 
 def is_always_there(name: object) -> bool:
@@ -45,11 +45,31 @@ def is_users(module: ModuleType | None) -> bool:
     if type(module) is not ModuleType:  # Asking a lazy module for anything would load it.
         return False
     file = vars(module).get("__file__")
-    if not isinstance(file, str) or not file.endswith(".py"):
+    return isinstance(file, str) and is_users_file(module.__name__, file)
+
+
+def is_users_file(name: str, file: str) -> bool:
+    """Tells the same of the module with this name and file, which need not be imported."""
+    if not file.endswith(".py") or plugins.is_heavy_package(package_of(name)):
         return False
-    installed = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD)
-    package = package_of(module.__name__)
-    return not (installed or package == "tfalloc_magic" or plugins.is_heavy_package(package))
+    return authors.is_users({"__name__": name, "__file__": file})
+
+
+def is_notebooks(function: FunctionType) -> bool:
+    """Tells whether a function's code is the notebook's, whatever name it has been given."""
+    return function.__globals__.get("__name__") == "__main__"
+
+
+def function_in(member: Any) -> FunctionType | None:
+    """Returns the Python function that a member of a class or module is, or is made of."""
+    cls = type(member)
+    if cls in (classmethod, staticmethod, MethodType):
+        member = member.__func__
+    elif cls is property:
+        member = member.fget
+    elif cls in (functools.partial, functools.partialmethod, functools.cached_property):
+        member = member.func
+    return member if type(member) is FunctionType else None
 
 
 def main_namespace() -> dict[str, Any]:
@@ -67,14 +87,25 @@ def name_of(obj: Any) -> tuple[str, str] | None:
     name, path = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
     if not isinstance(name, str) or name == "__main__" or name not in sys.modules:
         return None
-    if not _can_be_imported(name):
+    if not _can_be_imported(name) or (type(obj) is FunctionType and _has_no_name(obj)):
         return None
     if isinstance(path, str) and "<locals>" not in path:
         name, path = _PORTABLE.get(name, name), _PORTABLE.get(f"{name}.{path}", path)
         with contextlib.suppress(Exception):
             if functools.reduce(getattr, path.split("."), sys.modules[name]) is obj:
                 return name, path
+    if type(obj) is FunctionType and is_users(sys.modules[name]):
+        return None  # The variable that holds it may hold another one after an import.
     return member_name(name, obj)
+
+
+def _has_no_name(function: FunctionType) -> bool:
+    return is_notebooks(function) or function in sent_by_value
+
+
+def find_displaced(module: str, name: str) -> Any:
+    """Returns a built-in function whose place a patch has taken, or is about to take."""
+    return displaced.setdefault((module, name), find(module, name))
 
 
 def member_name(module: str, obj: Any) -> tuple[str, str] | None:
@@ -95,31 +126,27 @@ def _bring_along(member: object, module: object) -> None:
     """Does nothing: being linked is enough for the module to be loaded with its variables."""
 
 
-def reduce_module(module: ModuleType) -> Reduction:
-    """Reduces a module to its name. One of the user's also takes its plain variables."""
+def _import_name(module: ModuleType) -> str | None:
+    """Returns the name by which another process can import a module, if there is one."""
     name = module.__name__
     if sys.modules.get(name) is not module:
-        name = next((key for key, value in list(sys.modules.items()) if value is module), name)
-    if name not in sys.modules or (name != "__main__" and not _can_be_imported(package_of(name))):
-        raise NotTransferable(f"the module {name} cannot be imported by its name")
-    flags, label = IMPORT | MODULE, Label(name)
-    if name == "__main__" or not is_users(module):
-        return Reduction(_import_with_submodules, (name,), flags=flags | FROZEN, label=label)
-    # `config.RATE = 3` must be seen on the other side, and so must a reload.
-    data = {k: v for k, v in vars(module).items() if not k.startswith("__") and _is_data(v)}
-    state = _file_stamp(module), _reloads(module), data
-    return Reduction(_import_with_submodules, (name,), _fill_module, state, flags, label)
+        # An instance of a subclass may be a proxy of the module that has its name.
+        own = "" if type(module) is ModuleType or name not in sys.modules else name
+        name = next((key for key, value in list(sys.modules.items()) if value is module), own)
+    return name if name == "__main__" or _can_be_imported(package_of(name)) else None
 
 
-def _is_data(value: object) -> bool:
-    """Tells whether a value consists of nothing but built-in numbers, texts and containers."""
-    level = [value]
-    for _ in range(20):  # Anything deeper is taken for a cycle.
-        if not _DATA.issuperset(map(type, level)):
-            return False
-        if not (level := gc.get_referents(*level)):
-            return True
-    return False
+def has_name(module: ModuleType) -> bool:
+    """Tells whether another process can import a module."""
+    return _import_name(module) is not None
+
+
+def reduce_module(module: ModuleType) -> Reduction:
+    """Reduces a module to its name."""
+    if not (name := _import_name(module)):
+        raise NotTransferable(f"the module {module.__name__} cannot be imported by its name")
+    flags = IMPORT | MODULE | FROZEN
+    return Reduction(_import_with_submodules, (name,), flags=flags, label=Label(name))
 
 
 def _can_be_imported(name: str) -> bool:
@@ -133,42 +160,6 @@ def _import_with_submodules(name: str) -> ModuleType:
     module = load(name)
     import_quietly(sorted(sub for sub in _stated_elsewhere if sub.startswith(f"{name}.")))
     return module
-
-
-def _file_stamp(module: ModuleType) -> int:
-    try:
-        return os.stat(module.__file__ or "").st_mtime_ns
-    except OSError:
-        return 0
-
-
-# For each of the user's modules: the spec last seen, which a reload replaces, and a count.
-_specs: dict[str, tuple[object, int]] = {}
-
-
-def _reloads(module: ModuleType) -> int:
-    """Returns how often a module is known to have been reloaded."""
-    spec, count = _specs.get(module.__name__, (module.__spec__, 0))
-    count += spec is not module.__spec__
-    _specs[module.__name__] = module.__spec__, count
-    return count
-
-
-def _fill_module(module: ModuleType, state: tuple[int, int, dict[str, Any]]) -> None:
-    """Repeats the other process's reload of a user's module, and sets its variables."""
-    stamp, reloads, data = state
-    if module.__name__ in _specs and reloads > _reloads(module):
-        importlib.reload(module)
-    _specs[module.__name__] = module.__spec__, reloads
-    if stamp != _file_stamp(module):  # The file has been edited since, and it wins.
-        return
-    own = vars(module)
-    moved = {id(own[k]): v for k, v in data.items() if type(own.get(k)) in (list, dict, set)}
-    # `from config import PARAMS` in another module must go on naming the same object.
-    for other in filter(is_users, list(sys.modules.values()) if moved else ()):
-        if other.__name__ != "__main__":
-            vars(other).update({k: moved[id(v)] for k, v in vars(other).items() if id(v) in moved})
-    own.update(data)
 
 
 def submodules_used(roots: Iterable[str], words: Collection[str]) -> list[str]:

@@ -16,11 +16,16 @@ _VIEWS = {
     for mapping in (dict[str, None](), OrderedDict[str, None]())
     for name in ("keys", "values", "items")
 }
+# What each of these classes takes besides a name. cloudpickle has a reducer for TypeVar.
+_TYPE_NAMES = {
+    "NewType": ("__supertype__",), "TypeAliasType": ("__value__",), "ParamSpec": (),
+    "TypeVarTuple": (),
+}  # fmt: skip
 _MATCHERS = ("match", "fullmatch", "search")
 
 
 def reduce(obj: Any) -> Reduction | None:
-    """Reduces a dict's view, a memoryview or a match. Returns None for any other object."""
+    """Reduces a dict's view, a memoryview, a match or a name for a type. Otherwise returns None."""
     cls = type(obj)
     if cls in _VIEWS:  # Its `mapping` attribute is only a read-only proxy.
         return Reduction(_view, (gc.get_referents(obj)[0], _VIEWS[cls]), flags=FROZEN)
@@ -28,7 +33,24 @@ def reduce(obj: Any) -> Reduction | None:
         return _reduce_memory(obj)
     if cls is re.Match:
         return _reduce_match(obj)
-    return None
+    return _reduce_type_name(obj) if cls.__module__ == "typing" else None
+
+
+def _reduce_type_name(obj: Any) -> Reduction | None:
+    """Reduces the notebook's names for types, which pickle would look up in `__main__`."""
+    kind = type(obj).__name__
+    if kind not in _TYPE_NAMES or obj.__module__ != "__main__":
+        return None
+    arguments = [getattr(obj, name) for name in ("__name__", *_TYPE_NAMES[kind])]
+    parameters = getattr(obj, "__type_params__", ())
+    return Reduction(_make_type_name, (type(obj), tuple(arguments), parameters), flags=FROZEN)
+
+
+def _make_type_name(cls: Any, arguments: tuple[Any, ...], parameters: tuple[Any, ...]) -> Any:
+    # Each of them takes its module from the globals of its caller.
+    scope = {"__name__": "__main__", "make": cls, "arguments": arguments}
+    scope["options"] = {"type_params": parameters} if parameters else {}
+    return eval("make(*arguments, **options)", scope)
 
 
 def _view(mapping: Any, name: str) -> Any:

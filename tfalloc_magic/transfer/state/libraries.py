@@ -1,4 +1,4 @@
-"""Provides the process state of Python, NumPy, matplotlib and pandas."""
+"""Provides the process state of Python, NumPy, matplotlib, pandas and scikit-learn."""
 
 import contextlib
 import functools
@@ -177,6 +177,16 @@ def _write_pandas(key: str, value: Any) -> None:
         pandas.set_option(key, _load_option(value[0]))
 
 
+def _read_sklearn() -> dict[str, Any]:
+    return {key: (value,) for key, value in sys.modules["sklearn"].get_config().items()}
+
+
+def _write_sklearn(key: str, value: tuple[Any] | None) -> None:
+    sklearn = sys.modules["sklearn"]
+    if value is not None and key in sklearn.get_config():  # The other may be another version.
+        sklearn.set_config(**{key: value[0]})
+
+
 _environment = _Environment()
 
 PROVIDERS = [
@@ -197,4 +207,5 @@ PROVIDERS = [
     StateProvider("NumPy", "numpy", _read_numpy, _write_numpy),
     StateProvider("matplotlib", "matplotlib", _read_matplotlib, _write_matplotlib),
     StateProvider("pandas", "pandas", _read_pandas, _write_pandas),
+    StateProvider("scikit-learn", "sklearn", _read_sklearn, _write_sklearn),
 ]

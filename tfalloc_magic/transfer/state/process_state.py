@@ -13,11 +13,13 @@ the kernel, and a process that lacks a library hands that library's entries on u
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from tfalloc_magic.imports import after_import, is_imported
 from tfalloc_magic.transfer.plugins import StateProvider
+from tfalloc_magic.transfer.state import notebook_imports
 from tfalloc_magic.transfer.state.providers import State, differences, known, loaded, read, write
 
 
@@ -31,6 +33,7 @@ class _Baseline:
         """Forgets every exchange, as a process that has just been forked must."""
         self.lock = threading.RLock()
         self.is_new = True  # There has been no exchange yet.
+        self.is_undoing = False  # A block of `undoing_changes` is running.
         self.exchanged: State = {}
         self.readings: dict[str, State] = {}  # How each provider read here at that time.
 
@@ -132,6 +135,31 @@ def restore(state: State) -> None:
             elif keys:
                 _baseline.apply(provider, keys)
         _baseline.is_new = False
+    notebook_imports.guard_repeats(undoing_changes)
+
+
+@contextmanager
+def undoing_changes() -> Iterator[None]:
+    """Restores the state after a block that an ordinary kernel would not have run.
+
+    Such a block repeats an import or a set-up cell, or rebuilds values. Any of these may draw
+    random numbers, or set an option that the notebook has changed since.
+    """
+    if _baseline.is_undoing:
+        yield
+        return
+    with _baseline.lock:
+        wanted, before = _baseline.current()
+    _baseline.is_undoing = True
+    try:
+        yield
+    finally:
+        _baseline.is_undoing = False
+        for provider in loaded():
+            # For a library that the block has imported, this is how it read once initialised.
+            then = before.get(provider.name, _baseline.readings.get(provider.name))
+            for key in differences(read(provider), then) if then is not None else ():
+                write(provider, key, wanted.get(key, (then or {}).get(key)))
 
 
 def _keys_of(provider: StateProvider, keys: list[str]) -> list[str]:

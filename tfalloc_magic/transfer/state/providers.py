@@ -3,22 +3,47 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tfalloc_magic.imports import is_imported
 from tfalloc_magic.notices import notify
 from tfalloc_magic.private_names import MissingName
+from tfalloc_magic.transfer import left_behind
 from tfalloc_magic.transfer.plugins import PLUGINS
 from tfalloc_magic.transfer.plugins import StateProvider as StateProvider
-from tfalloc_magic.transfer.state import libraries, warnings_and_logging
+from tfalloc_magic.transfer.state import (
+    libraries,
+    mlflow_runs,
+    notebook_imports,
+    warnings_and_logging,
+)
 
 State = dict[str, bytes]
 """Pickled plain values, by "provider/key"."""
 
 
+def _growing(name: str, table: dict[str, Any]) -> StateProvider:
+    """Returns the provider of a table from which nothing is ever removed."""
+    return StateProvider(name, "sys", table.copy, lambda k, v: table.update({k: v} if v else {}))
+
+
+_LEFT_BEHIND = [
+    _growing("notices given", left_behind.reported),
+    _growing("suspected calls", left_behind.suspects),
+]
+
+
 def known() -> list[StateProvider]:
     """Returns every provider, in the order in which they are restored."""
     of_frameworks = (provider for plugin in PLUGINS for provider in plugin.providers())
-    return [*libraries.PROVIDERS, *warnings_and_logging.PROVIDERS, *of_frameworks]
+    return [
+        *libraries.PROVIDERS,
+        *warnings_and_logging.PROVIDERS,
+        mlflow_runs.PROVIDER,
+        *of_frameworks,
+        notebook_imports.PROVIDER,
+        *_LEFT_BEHIND,
+    ]
 
 
 def loaded() -> list[StateProvider]:
@@ -45,8 +70,8 @@ def read(provider: StateProvider) -> State:
             state[f"{provider.name}/{key}"] = pickle.dumps(value, protocol=4)
         except Exception:
             notify(
-                f"The {provider.name} setting {key!r} cannot be transferred: set it in each "
-                "isolated cell."
+                f"The {provider.name} setting {key!r} cannot be transferred: set it in a "
+                "`%%tfalloc setup` cell."
             )
     return state
 

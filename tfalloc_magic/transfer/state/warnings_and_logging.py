@@ -96,7 +96,8 @@ def _write_shown(name: str, places: list[tuple[str, str, str, int]] | None) -> N
 _KERNELS_OWN = ("IPKernelApp", "traitlets", "tornado", "asyncio", "ipykernel", "tfalloc_magic")
 
 
-def _loggers() -> list[logging.Logger]:
+def loggers() -> list[logging.Logger]:
+    """Returns the loggers whose settings are the notebook's to change."""
     named = list(logging.root.manager.loggerDict.values())
     return [logging.root] + [
         logger
@@ -106,30 +107,12 @@ def _loggers() -> list[logging.Logger]:
 
 
 def _read_logging() -> dict[str, Any]:
-    """Returns the levels of the loggers, and the handlers of the user's own."""
+    """Returns the levels of the loggers. `log_handlers` has their handlers."""
     state: dict[str, Any] = {"disable": logging.root.manager.disable}
-    for logger in _loggers():
+    for logger in loggers():
         if logger.level or logger.disabled or not logger.propagate:
             state[f"level {logger.name}"] = (logger.level, logger.disabled, logger.propagate)
-        # A library adds its own handlers when it is imported, and they must not be doubled.
-        package = logger.name.partition(".")[0]
-        if logger.handlers and (package == "__main__" or package not in sys.modules):
-            handlers = [text for text in map(_describe_handler, logger.handlers) if text]
-            if handlers:
-                state[f"handlers {logger.name}"] = handlers
     return state
-
-
-def _describe_handler(handler: logging.Handler) -> tuple[Any, ...] | None:
-    """Describes a handler for a file, stdout or stderr, as `logging.basicConfig` makes."""
-    if type(handler) is logging.FileHandler:
-        target = handler.baseFilename
-    elif type(handler) is logging.StreamHandler and handler.stream in (sys.stdout, sys.stderr):
-        target = "stdout" if handler.stream is sys.stdout else "stderr"
-    else:
-        return None
-    formatter = handler.formatter if type(handler.formatter) is logging.Formatter else None
-    return target, handler.level, formatter
 
 
 def _write_logging(key: str, value: Any) -> None:
@@ -138,22 +121,9 @@ def _write_logging(key: str, value: Any) -> None:
     logger = logging.getLogger(name)
     if kind == "disable":
         logging.disable(value or logging.NOTSET)
-    elif kind == "level":
+    else:
         level, logger.disabled, logger.propagate = value or (logging.NOTSET, False, True)
         logger.setLevel(level)
-    else:
-        for old in [handler for handler in logger.handlers if _describe_handler(handler)]:
-            logger.removeHandler(old)
-            old.close()
-        for target, level, formatter in value or ():
-            handler = (
-                logging.StreamHandler(getattr(sys, target))
-                if target in ("stdout", "stderr")
-                else logging.FileHandler(target, delay=True)
-            )
-            handler.setLevel(level)
-            handler.setFormatter(formatter)
-            logger.addHandler(handler)
 
 
 _filters = _Filters()

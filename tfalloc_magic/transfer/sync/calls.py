@@ -12,12 +12,12 @@ from collections.abc import Callable, Mapping
 from traceback import walk_tb
 from typing import Any
 
-from tfalloc_magic.transfer.analysis import ANY_VALUE
+from tfalloc_magic.transfer.analysis import ANY_VALUE, imports_among
 from tfalloc_magic.transfer.codec.loader import Loader
 from tfalloc_magic.transfer.codec.stand_ins import ResultLoader
-from tfalloc_magic.transfer.reducers import definitions
+from tfalloc_magic.transfer.reducers import definitions, users_modules
 from tfalloc_magic.transfer.reducers.modules import main_namespace
-from tfalloc_magic.transfer.state import process_state
+from tfalloc_magic.transfer.state import carried, process_state
 from tfalloc_magic.transfer.sync import inputs
 from tfalloc_magic.transfer.sync.applier import ChangeApplier
 from tfalloc_magic.transfer.sync.messages import Call, Raised, Result
@@ -28,6 +28,8 @@ from tfalloc_magic.transfer.wire.payload import Payload
 
 # The module that started this worker. Its code is still running, so it must not be collected.
 _first_main: list[types.ModuleType] = []
+_UNPICKLING = {"load", "loads", "read_pickle"}
+_PICKLERS = {"pickle", "_pickle", "joblib", "pandas"}
 
 
 def pack_call(
@@ -38,6 +40,8 @@ def pack_call(
 ) -> tuple[Payload, list[str]]:
     """Packs a call with the variables that its code reads. Also returns the notices."""
     namespace = _home(function)
+    carried.note_history(namespace, elsewhere=None)
+    carried.catch_up(namespace)
     scanner = ChangeScanner(SharedObjects(namespace, in_worker=False))
     arguments = {"the function": scanner.visit(function)}
     for name, value in (*enumerate(args, 1), *kwargs.items()):
@@ -49,7 +53,13 @@ def pack_call(
     read = arguments | named
     if ANY_VALUE in scanner.reads:
         named |= scanner.visit_variables(variables, [n for n in variables if n[:1] != "_"])
-    registered = inputs.visit_registered(scanner)
+    if scanner.words & _UNPICKLING and scanner.packages(imports_among(scanner.words)) & _PICKLERS:
+        # A pickle names its classes only as it is read, and a call cannot ask for more.
+        classes = [
+            n for n, v in variables.items() if type(v) is type and v.__module__ == "__main__"
+        ]
+        named |= scanner.visit_variables(variables, classes)
+    registered = inputs.visit_registered(scanner) | inputs.visit_carried(scanner, namespace, ())
     named |= scanner.visit_variables(variables, ())
     scanner.resolve()
     scanner.select([*arguments.values(), *named.values(), *registered.values()])
@@ -67,7 +77,7 @@ def unpack_call(payload: Payload) -> tuple[Any, tuple[Any, ...], dict[str, Any]]
     namespace["__builtins__"] = builtins
     applier = ChangeApplier(SharedObjects(namespace, in_worker=True), unpack(payload), Loader())
     call: Call = applier.message
-    inputs.load(applier, call.inputs, namespace.__setitem__)
+    inputs.load(applier, call.inputs, namespace, namespace.__setitem__)
     function, *values = applier.values(call.arguments).values()
     applier.commit()
     for notice in applier.notices:
@@ -79,7 +89,8 @@ def unpack_call(payload: Payload) -> tuple[Any, tuple[Any, ...], dict[str, Any]]
 def pack_result(value: Any) -> Payload:
     """Packs what a call has returned."""
     scanner = ChangeScanner(SharedObjects(main_namespace(), in_worker=True))
-    root = scanner.visit(value)
+    with users_modules.names_only():
+        root = scanner.visit(value)
     scanner.resolve()
     scanner.select([root])
     notices = scanner.notices({"the result": root}, inputs.NOT_RETURNED)

@@ -1,16 +1,26 @@
 """The steps that sending a cell and sending a call have in common."""
 
+import sys
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from typing import Any
 
+from tfalloc_magic.transfer import analysis
 from tfalloc_magic.transfer.plugins import PLUGINS
 from tfalloc_magic.transfer.reducers import modules
-from tfalloc_magic.transfer.state import process_state
+from tfalloc_magic.transfer.state import (
+    carried,
+    mlflow_runs,
+    notebook_imports,
+    process_state,
+    setup_cells,
+)
 from tfalloc_magic.transfer.state.providers import State
 from tfalloc_magic.transfer.sync.applier import ChangeApplier
 from tfalloc_magic.transfer.sync.messages import Inputs, Keys
 from tfalloc_magic.transfer.sync.scanner import ChangeScanner
 from tfalloc_magic.transfer.sync.shared_objects import Entry
+from tfalloc_magic.transfer.sync.variables import read_through_functions
 
 NOT_SENT = "could not go to the worker"
 NOT_RETURNED = "did not come back"
@@ -30,25 +40,63 @@ def visit_registered(scanner: ChangeScanner) -> dict[str, Entry]:
     }
 
 
+def visit_carried(
+    scanner: ChangeScanner, namespace: dict[str, Any], imports: Collection[str]
+) -> dict[str, Entry]:
+    """Visits what the code that has been visited needs besides variables, and returns its entries.
+
+    The variables that set-up cells and patches read are added to the scanner's `reads`.
+    """
+    for cell in setup_cells.cells:
+        scanner.reads.update(cell.names_used())
+    named = {*imports, *analysis.imports_among(scanner.words)}
+    packages = scanner.packages(named)
+    objects = carried.settings(namespace, lambda: not all(map(modules.is_always_there, packages)))
+    objects |= carried.users_modules(named)
+    if any(map(carried.is_users_package, packages)):
+        # One of them may import another as it runs, and nothing tells which.
+        objects |= carried.users_modules(carried.known_to(namespace))
+    return {name: scanner.visit(value) for name, value in objects.items()}
+
+
+def visit_carried_back(scanner: ChangeScanner, namespace: dict[str, Any]) -> dict[str, Entry]:
+    """Visits what a worker's cells may have changed besides variables, and returns its entries."""
+    carried.catch_up(namespace)
+    objects = carried.settings(namespace, lambda: True)
+    named = {*notebook_imports.stated(), *analysis.imports_among(scanner.words), *scanner.modules}
+    objects |= carried.users_modules(named & sys.modules.keys())
+    return {name: scanner.visit(value) for name, value in objects.items()}
+
+
 def new_keys(entries: Mapping[str, Entry]) -> Keys:
     """Returns the keys of those objects that the other end does not have yet."""
     return {name: entry.key for name, entry in entries.items() if not entry.shared}
 
 
-def load_registered(applier: ChangeApplier, keys: Keys) -> None:
-    """Builds the objects that `visit_registered` found, and hands them to the frameworks."""
-    if objects := applier.values(keys):
+def load_registered(applier: ChangeApplier, keys: Keys, namespace: dict[str, Any]) -> None:
+    """Builds the objects that go beside the variables, and puts them in force."""
+    ours = {name: key for name, key in keys.items() if name.startswith(carried.KINDS)}
+    if objects := applier.values({name: key for name, key in keys.items() if name not in ours}):
         for plugin in PLUGINS:
             plugin.register_objects(objects)
+    carried.apply({name: applier.value(key) for name, key in ours.items()}, namespace)
 
 
 def describe(
-    scanner: ChangeScanner, variables: dict[str, Entry], registered: dict[str, Entry], state: State
+    scanner: ChangeScanner,
+    variables: dict[str, Entry],
+    registered: dict[str, Entry],
+    state: State,
+    imports: Collection[str] = (),
 ) -> Inputs:
     """Returns the message for the variables and registered objects that a scanner has visited."""
     keys = keys_of(_in_building_order(scanner, variables))
-    submodules = modules.submodules_used(scanner.modules, scanner.words)
-    return Inputs(keys, new_keys(registered), submodules, state)
+    imports = {*imports, *analysis.imports_among(scanner.words)}
+    first = modules.submodules_used(scanner.modules, scanner.words)
+    first += notebook_imports.needed_first(lambda: scanner.packages(imports))
+    if (unnamed := mlflow_runs.libraries_needed(state)) and scanner.may_use_framework(imports):
+        first += unnamed
+    return Inputs(keys, new_keys(registered), first, state, list(setup_cells.cells))
 
 
 def _in_building_order(scanner: ChangeScanner, variables: dict[str, Entry]) -> dict[str, Entry]:
@@ -77,12 +125,29 @@ def _in_building_order(scanner: ChangeScanner, variables: dict[str, Entry]) -> d
 def load(
     applier: ChangeApplier,
     inputs: Inputs,
+    namespace: dict[str, Any],
     bind: Callable[[str, Any], None],
     unread: Collection[str] = (),
 ) -> None:
-    """Restores the process state in a worker, then builds each variable and passes it to `bind`."""
+    """Gives a worker its state, runs the set-up cells, and passes each variable to `bind`."""
+    waiting = dict(inputs.variables)
+
+    def build(names: Collection[str]) -> None:
+        for name in [name for name in waiting if name in names]:
+            bind(name, applier.value(waiting.pop(name), "" if name in unread else name))
+
     process_state.restore(inputs.state)
-    modules.import_quietly(inputs.submodules)
-    for name, key in inputs.variables.items():
-        bind(name, applier.value(key, "" if name in unread else name))
-    load_registered(applier, inputs.registered)
+    setup_cells.put_in_force(inputs.setup_cells)
+    has_work = waiting or inputs.registered or inputs.modules or setup_cells.pending()
+    with process_state.undoing_changes() if has_work else nullcontext():
+        with notebook_imports.muted(sys.stdout):
+            modules.import_quietly(inputs.modules)
+        for cell in setup_cells.pending():
+            # Other variables may hold what the cell makes, so only its own inputs come before it.
+            needed = analysis.of_source(cell.source).reads - set(cell.own)
+            while needed & waiting.keys():
+                build(needed)
+                needed = read_through_functions(needed, namespace) - set(cell.own)
+            applier.notices += filter(None, [setup_cells.repeat(cell, namespace, bind)])
+        build(inputs.variables)
+        load_registered(applier, inputs.registered, namespace)

@@ -12,7 +12,7 @@ transfer, if the other could not take it.
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from tfalloc_magic.transfer import analysis
@@ -22,7 +22,7 @@ from tfalloc_magic.transfer.codec.placeholder import Placeholder
 from tfalloc_magic.transfer.codec.stand_ins import Parked, ParkingLoader
 from tfalloc_magic.transfer.records import UNSET, package_of
 from tfalloc_magic.transfer.reducers import modules
-from tfalloc_magic.transfer.state import process_state
+from tfalloc_magic.transfer.state import carried, cell_reading, notebook_imports, process_state
 from tfalloc_magic.transfer.sync import inputs
 from tfalloc_magic.transfer.sync.applier import ChangeApplier
 from tfalloc_magic.transfer.sync.messages import CellInputs, CellOutputs, Receipt
@@ -79,12 +79,24 @@ class KernelLink:
         """Does what `send_inputs` does, for a kernel that has run nothing since the last send."""
         return self._send(TrustingScanner(self._shared), source, extra)
 
+    def withholds(self, name: str) -> bool:
+        """Tells whether the kernel has such a variable, and has not sent it to the worker."""
+        is_there = name in self.namespace and is_variable(name, self.namespace[name])
+        return is_there and name not in self._given
+
+    def send_missing(self, name: str) -> Sent | None:
+        """Packs a variable that the running cell has turned out to need, if there is one."""
+        return self.send_unchanged("", [name]) if self.withholds(name) else None
+
     def _send(self, scanner: ChangeScanner, source: str, extra: Collection[str]) -> Sent:
         self.confirm()
         before = self._seen, self._given, self._stubs, dict(self._history)
         self._undo.callback(self._restore, *before)
         self._undo.callback(process_state.checkpoint())
         self._undo.callback(scanner.take_back)
+        carried.note_history(self.namespace, elsewhere=source)
+        carried.catch_up(self.namespace)
+        notebook_imports.note_use(cell_reading.read(source))
         usage, current = analysis.of_source(source), variables_in(self.namespace)
         wanted = usage.reads | set(extra)
         # A module that the cell imports again may have been changed or reloaded in the kernel.
@@ -96,6 +108,8 @@ class KernelLink:
         if _ANY_REGISTERED in scanner.reads or scanner.may_use_framework(usage.imports):
             registered = inputs.visit_registered(scanner)
             read |= scanner.visit_variables(current, ())
+        registered |= inputs.visit_carried(scanner, self.namespace, usage.imports)
+        read |= scanner.visit_variables(current, ())
         self._mentioned |= scanner.reads | usage.binds
         self._imports |= usage.imports
         # What the worker has may be used by code that only the worker knows.
@@ -115,11 +129,12 @@ class KernelLink:
         scanner.select([*fresh.values(), *registered.values()])
         notices = scanner.notices(read, inputs.NOT_SENT)
         message = CellInputs(
-            inputs.describe(scanner, fresh, registered, process_state.capture()),
+            inputs.describe(scanner, fresh, registered, process_state.capture(), usage.imports),
             unread=set(fresh) - set(read),
             stubs=stubs,
             forced=outdated | set(history),
             deleted=outdated - set(current),
+            source=source,
         )
         payload, files = scanner.pack_with_files(message, in_band=scanner.size() < _SMALL)
         with payload.closed_on_error():
@@ -152,6 +167,8 @@ class KernelLink:
         own, history = set(map(id, self._results)), {}
         for name in filter(HISTORY.fullmatch, wanted & set(self.namespace)):
             value = self.namespace[name]
+            if is_variable(name, value):
+                continue
             if name in ("Out", "_oh"):
                 stale = bool(own)
             else:
@@ -227,10 +244,13 @@ class KernelLink:
     def _apply(self, applier: ChangeApplier, message: CellOutputs, newer: set[str]) -> set[str]:
         """Binds and deletes variables, and updates objects. Returns the names of the former."""
         process_state.restore(message.state)
-        modules.note_imports(message.modules, self._imports)
-        values = applier.values({n: key for n, key in message.variables.items() if n not in newer})
-        self.last_value = None if message.result is None else applier.value(message.result)
-        inputs.load_registered(applier, message.registered)
+        keys = {name: key for name, key in message.variables.items() if name not in newer}
+        has_work = keys or message.registered or message.modules or message.result is not None
+        with process_state.undoing_changes() if has_work else nullcontext():
+            modules.note_imports(message.modules, self._imports)
+            values = applier.values(keys)
+            self.last_value = None if message.result is None else applier.value(message.result)
+            inputs.load_registered(applier, message.registered, self.namespace)
         deleted = set(message.deleted) - newer
         self.namespace.update(values)
         for name in deleted:
@@ -300,7 +320,9 @@ class WorkerLink:
 
         def bind(name: str, value: Any) -> None:
             # What this worker has bound and not yet returned is newer than the kernel's value.
-            if name in message.forced or namespace.get(name, UNSET) is in_kernel.get(name, UNSET):
+            own = namespace.get(name, UNSET)
+            is_newer = is_variable(name, own) and own is not in_kernel.get(name, UNSET)
+            if name in message.forced or not is_newer:
                 namespace[name] = value
             if is_variable(name, value):
                 in_kernel[name] = value
@@ -311,7 +333,8 @@ class WorkerLink:
         for name, kind in message.stubs.items():
             why = f"it is parked in the kernel, and no cell has named it (in={name} does)"
             bind(name, Placeholder(kind, why))
-        inputs.load(applier, message.inputs, bind, message.unread)
+        inputs.load(applier, message.inputs, namespace, bind, message.unread)
+        carried.note_cell(message.source)
         # Committing may put a new object into a variable, which is no change of this worker's.
         untouched = in_kernel.keys() - rebound(in_kernel, namespace)
         applier.apply_changes()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tfalloc_magic.transfer.codec.placeholder import Placeholder
 from tfalloc_magic.transfer.state.providers import State
+from tfalloc_magic.transfer.state.setup_cells import SetupCell
 from tfalloc_magic.transfer.wire.buffers import Unpacked
 
 Keys = Mapping[str, int]
@@ -35,9 +36,11 @@ class Inputs(NamedTuple):
 
     variables: Keys
     registered: Keys
-    """The objects that frameworks know by name. See `Plugin.registered_objects`."""
-    submodules: list[str]
+    """The objects that frameworks know by name, and those of `state/carried.py`."""
+    modules: list[str]
+    """Those to import first."""
     state: State
+    setup_cells: list[SetupCell]
 
 
 class CellInputs(NamedTuple):
@@ -51,6 +54,8 @@ class CellInputs(NamedTuple):
     forced: set[str]
     """The names for which the kernel's value wins over one that the worker has not returned."""
     deleted: set[str]
+    source: str
+    """The cell, as Python."""
 
 
 class CellOutputs(NamedTuple):

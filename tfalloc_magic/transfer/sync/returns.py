@@ -51,6 +51,7 @@ class Return:
         self._result: list[Entry] = []
         if only is None:
             self._registered = inputs.visit_registered(scanner)
+            self._registered |= inputs.visit_carried_back(scanner, shared.namespace)
             scanner.visit_shared()
             self._result = [] if result is None else [scanner.visit(result)]
         scanner.resolve()

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from tfalloc_magic.transfer.codec.encoder import Encoder, failure, postponement
+from tfalloc_magic.transfer.plugins import PLUGINS
 from tfalloc_magic.transfer.records import (
     ARRAY,
     CLOSED,
@@ -21,6 +22,7 @@ from tfalloc_magic.transfer.records import (
     TOLERANT,
     WITHHELD,
     Record,
+    package_of,
 )
 from tfalloc_magic.transfer.reducers import arrays, handles, modules, temporary_folders
 from tfalloc_magic.transfer.sync import withholding
@@ -149,6 +151,18 @@ class ChangeScanner:
             self._flags(entry) & NEEDS_FRAMEWORK or self._flags(entry) & (IMPORT | MODULE) == IMPORT
             for entry in self._links
         )
+
+    def packages(self, imports: Iterable[str]) -> set[str]:
+        """Returns the packages of these imports, and of the visited objects and modules."""
+        names = {*imports, *self.modules}
+        names.update(cls.__module__ for cls in {type(entry.obj) for entry in self._links})
+        for entry in self._links:
+            content = self._records[entry].content if entry in self._records else entry.content
+            if content and content.flags & IMPORT:
+                names.add(content.label.kind)
+            elif content and content.flags & NEEDS_FRAMEWORK:
+                names.update(name for plugin in PLUGINS for name in plugin.heavy_packages)
+        return set(map(package_of, names)) - {"builtins", "tfalloc_magic", "__main__"}
 
     def holders_of_parked(self) -> set[Entry]:
         """Returns the visited objects that need a framework, or hold one that does."""

@@ -6,16 +6,18 @@ from typing import Any
 
 from tfalloc_magic.transfer import analysis
 from tfalloc_magic.transfer.records import UNSET, StandIn, package_of
+from tfalloc_magic.transfer.reducers import modules
 
 # IPython's record of inputs and results.
 HISTORY = re.compile(r"In|Out|_{1,3}|_i{1,3}|_i?\d+|_[iod]h")
-_MODULE_NAMES = re.compile(
-    r"__(builtins?|name|doc|package|loader|spec|session|vsc_ipynb_file|warningregistry)__"
-)
+_HISTORY_TWINS: dict[object, str] = {"In": "_ih", "Out": "_oh"}
+_MODULE_NAMES = re.compile(r"__(builtins?|name|doc|package|loader|spec|session|warningregistry)__")
 
 
 def is_variable(name: object, value: Any) -> bool:
     """Tells whether a name is the user's, and not one that Python or IPython keeps."""
+    if name in _HISTORY_TWINS:  # `In` and `Out` are natural names for a model's two ends.
+        return value is not modules.main_namespace().get(_HISTORY_TWINS[name], value)
     if not isinstance(name, str) or HISTORY.fullmatch(name) or _MODULE_NAMES.fullmatch(name):
         return False
     # IPython puts these four into the namespace, but the user may have bound them since.

@@ -34,7 +34,7 @@ from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.message_parts import CellContext, as_plain_data
 from tfalloc_magic.workers.process import running
-from tfalloc_magic.workers.shell_state import KERNEL_MAGICS, WorkerShellState
+from tfalloc_magic.workers.shell_state import HISTORY_MAGICS, KERNEL_MAGICS, WorkerShellState
 
 
 class _Compiler(XCachingCompiler):
@@ -108,7 +108,7 @@ class Shell:
         asyncio.set_event_loop(loop)
         self._kernel.session.session = os.urandom(16).hex()  # Or workers' message ids would clash.
         register = self._shell.register_magic_function
-        for name in KERNEL_MAGICS:
+        for name in (*KERNEL_MAGICS, *HISTORY_MAGICS):
             register(self._kernel_magic(name), "line", name)
         for name in ("load_ext", "reload_ext"):
             register(self._loading_magic(name), "line", name)

@@ -22,18 +22,26 @@ from tfalloc_magic.activity import unfinished_work
 from tfalloc_magic.frameworks.import_variables import set_too_late
 from tfalloc_magic.frameworks.tensorflow import cap, xla_cache
 from tfalloc_magic.gpus.registry import Label, Posting
+from tfalloc_magic.notices import say
 from tfalloc_magic.shares.environment import MASK
 from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.transfer.codec.watchdog import Watchdog
 from tfalloc_magic.transfer.reducers import temporary_folders
-from tfalloc_magic.transfer.state import process_state
+from tfalloc_magic.transfer.state import mlflow_runs, process_state
 from tfalloc_magic.transfer.sync import calls
 from tfalloc_magic.transfer.sync.link import WorkerLink
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import Channel, wait_for
 from tfalloc_magic.workers.interrupts import Interrupts, handling, uninterrupted
 from tfalloc_magic.workers.message_parts import Devices
-from tfalloc_magic.workers.process import hangup, running, shutdown, suspending
+from tfalloc_magic.workers.process import (
+    hangup,
+    missing_names,
+    running,
+    shutdown,
+    suspending,
+    widgets,
+)
 from tfalloc_magic.workers.process.streams import Streams
 
 if TYPE_CHECKING:  # A script's worker needs no IPython.
@@ -95,6 +103,8 @@ class Worker:
                 self._set_label(request)
             case protocol.RunCell():
                 self._run_cell(request)
+            case protocol.MoreInputs(payload):  # The cell that asked has been interrupted.
+                self._link.receive(payload)
             case protocol.RunCall():
                 self._run_call(request)
             case protocol.Preview():
@@ -117,6 +127,9 @@ class Worker:
                     value = suspending.answer(request, self.send)
                 self.send(protocol.Answer(value))
             case protocol.Exit(owner_ends):
+                if not owner_ends:
+                    mlflow_runs.leave_runs_open()
+                    widgets.disable_dependent()
                 shutdown.run_exit_handlers()
                 if owner_ends:
                     temporary_folders.delete_own()
@@ -216,11 +229,23 @@ class Worker:
         self.shell.enter(cell.context)
         variables = dict(os.environ)
         self._begin(notices)
-        finished, value = self.shell.run(cell)
+        with missing_names.fetching(self._fetch):
+            finished, value = self.shell.run(cell)
         self._exit_if_forked()
         self._link.remember_result(value)
         finished.late_variables = set_too_late(variables)
         self.send(finished)
+
+    def _fetch(self, name: str) -> None:
+        """Takes one more variable from the kernel, if that has it, in the middle of a cell."""
+        if os.getpid() != self._pid:
+            return
+        self.ask(protocol.WantVariable(name))
+        for message in [m for m in self._postponed if isinstance(m, protocol.MoreInputs)]:
+            self._postponed.remove(message)
+            with uninterrupted():
+                for text in self._link.receive(message.payload):
+                    say(text)
 
     def _collect(self, request: protocol.Collect) -> None:
         only, final = request.only, isinstance(request, protocol.CollectFinal)

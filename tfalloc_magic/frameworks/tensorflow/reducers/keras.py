@@ -8,6 +8,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tfalloc_magic.frameworks.tensorflow._compat import keras as compat
 from tfalloc_magic.frameworks.tensorflow._compat.keras import lineage
 from tfalloc_magic.frameworks.tensorflow._compat.objects import GLOBAL_SEED, untrack
@@ -15,8 +17,10 @@ from tfalloc_magic.frameworks.tensorflow.reducers.keras_ids import Attributes, r
 from tfalloc_magic.notices import notify, say_once
 from tfalloc_magic.private_names import optional
 from tfalloc_magic.transfer.records import Label
+from tfalloc_magic.transfer.reducers import parked_summary
 
 _TRACES = ("train_function", "test_function", "predict_function", compat.TRACE_2)
+_INNER = ("tensorflow.", "keras.", "tf_keras.")
 _RANDOMNESS = ("rate", "stddev", "dropout", "recurrent_dropout")
 
 
@@ -92,7 +96,15 @@ def _resumed_indices(images: Any) -> Iterator[Any]:
 
 
 def label(obj: Any, attributes: Attributes) -> Label | None:
-    """Returns what a named Keras object shows while it is parked."""
+    """Returns what an object that the user may hold shows while it is parked."""
+    cls, heading = type(obj), _heading(obj, attributes)
+    if not heading and ("Callback" in lineage(cls) or not cls.__module__.startswith(_INNER)):
+        heading = Label(cls.__name__, "", not (hasattr(cls, "__len__") or hasattr(cls, "__bool__")))
+    return heading and heading._replace(summary=parked_summary.summarise(obj, attributes))
+
+
+def _heading(obj: Any, attributes: Attributes) -> Label | None:
+    """Returns the words that describe a named Keras object."""
     kinds, kind = lineage(type(obj)), type(obj).__name__
     name = compat.for_label(attributes, "name")
     if "Variable" in kinds:
@@ -105,7 +117,11 @@ def label(obj: Any, attributes: Attributes) -> Label | None:
 
 
 def exposed(obj: Any, attributes: Attributes) -> Attributes | None:
-    """Returns the attributes that the kernel can read while the object is parked, for plots."""
-    if "History" not in lineage(type(obj)):
+    """Returns what a callback has gathered, which the kernel can read while that is parked."""
+    if "Callback" not in lineage(type(obj)):
         return None
-    return {key: attributes[key] for key in ("history", "epoch", "params") if key in attributes}
+    return {
+        name: value
+        for name, value in attributes.items()
+        if not name.startswith("_") and type(value) in (list, dict, np.ndarray)
+    }

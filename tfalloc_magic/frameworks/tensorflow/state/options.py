@@ -58,6 +58,25 @@ def _split_cpu(count: int | None) -> None:
         devices[_cpu()] = [tf().config.LogicalDeviceConfiguration()] * count
 
 
+def _get_gpu_parts() -> dict[str, list[tuple[Any, ...]]] | None:
+    """Returns the logical devices into which the notebook has split each GPU."""
+    devices = compat.LOGICAL_DEVICES(context()).items()
+    parts = {gpu.name: list(map(tuple, split)) for gpu, split in devices if gpu != _cpu()}
+    return parts or None
+
+
+def _split_gpus(parts: dict[str, list[tuple[Any, ...]]] | None) -> None:
+    """Splits the GPUs again. The cap scales their limits down to this process's share."""
+    if compat.HANDLE(context()) is not None:
+        raise RuntimeError("TensorFlow has already started")
+    config, devices = tf().config, compat.LOGICAL_DEVICES(context())
+    for gpu in devices.keys() - {_cpu()}:
+        del devices[gpu]
+    for name, split in (parts or {}).items():
+        gpu = config.PhysicalDevice(name, "GPU")
+        devices[gpu] = [config.LogicalDeviceConfiguration(*part) for part in split]
+
+
 def _debugging(on: str, off: str) -> Callable[[bool], object]:
     """Returns a setter that calls one of two functions of `tf.debugging`."""
     return lambda is_on: getattr(tf().debugging, on if is_on else off)()
@@ -112,6 +131,7 @@ _OPTIONS = {
     "logical CPUs": Entry(
         lambda: len(compat.LOGICAL_DEVICES(context()).get(_cpu(), ())) or None, _split_cpu
     ),
+    "logical GPUs": Entry(_get_gpu_parts, _split_gpus),
     "NumPy behaviour": Entry(_get_numpy_behaviour, _set_numpy_behaviour),
 }
 

@@ -1,0 +1,155 @@
+"""What a notebook sets in libraries is in force in every process."""
+
+import contextlib
+
+import pytest
+
+from tests.transfer.notebook import Server
+
+pytestmark = pytest.mark.core
+
+PATCH = """
+import builtins, fractions, functools, json, mimetypes, statistics, string
+from decimal import Decimal
+import PIL.Image
+json.JSONEncoder.default = lambda self, o: prefix + str(o)
+prefix = "="
+PIL.Image.MAX_IMAGE_PIXELS = None
+mimetypes.suffix_map[".mine"] = ".txt"
+del string.octdigits
+mean, plain_round = statistics.mean, round
+statistics.mean = functools.wraps(mean)(lambda data: mean(data) + 1)
+builtins.round = lambda x, *digits: plain_round(x, *digits) if x != 0.25 else "quarter"
+for cls in (fractions.Fraction, string.Template):
+    cls.tag = property(lambda self: "tagged")
+def patch():
+    import textwrap
+    setattr(textwrap.TextWrapper, "shout", lambda self: "!")
+patch()
+"""
+READ = """
+def read():
+    import fractions, json, mimetypes, statistics, string, textwrap, PIL.Image
+    return (
+        json.dumps(1j), PIL.Image.MAX_IMAGE_PIXELS, mimetypes.suffix_map[".mine"],
+        hasattr(string, "octdigits"), statistics.mean([1, 3]), round(0.25), round(2.2),
+        fractions.Fraction(1).tag, textwrap.TextWrapper().shout(),
+    )
+"""
+EXPECTED = ('"=1j"', None, ".txt", False, 3, "quarter", 2, "tagged", "!")
+
+
+@pytest.fixture(scope="module")
+def pandas_server():
+    with contextlib.closing(Server("pandas", "tqdm")) as server:
+        yield server
+
+
+@pytest.fixture
+def library(tmp_path, nb):
+    """Writes a module into a folder of installed packages."""
+    (folder := tmp_path / "site-packages").mkdir()
+    nb.run(f"__import__('sys').path.append({str(folder)!r})")
+    return lambda name, text: (folder / f"{name}.py").write_text(text)
+
+
+@pytest.mark.parametrize("place", ["kernel", "worker"])
+def test_assignments_are_in_force_in_cells_calls_and_the_kernel(nb, place):
+    nb.run(READ)
+    (nb.run if place == "kernel" else nb.quiet)(PATCH)
+    assert nb.quiet("print(read())") == f"{EXPECTED}\n"
+    assert nb.call("(read, (), {})") == []
+    assert nb.eval("result") == nb.eval("read()") == EXPECTED
+    nb.quiet("statistics.mean = mean; prefix = '+'")
+    assert nb.quiet("print(statistics.mean([1, 3]), json.dumps(1j))") == '2 "+1j"\n'
+
+
+@pytest.mark.parametrize("place", ["kernel", "worker"])
+def test_patches_that_a_call_or_a_decorator_makes(new_notebook, pandas_server, place):
+    nb = new_notebook(pandas_server, pandas_server)
+    (nb.run if place == "kernel" else nb.quiet)("""
+        import pandas as pd
+        from tqdm import tqdm
+        tqdm.pandas(disable=True)
+        @pd.api.extensions.register_dataframe_accessor("mine")
+        class Mine:
+            def __init__(self, frame): self.rows = len(frame)
+        df = pd.DataFrame({"a": [1, 1], "b": [2, 3]})
+        df.name = "train"
+    """)
+    use = """
+        print(df.b.progress_apply(abs).sum(), df.groupby("a").b.progress_apply(sum).item())
+        print(df[:1].mine.rows, df.name)
+    """
+    assert nb.quiet(use) == nb.run(use) == "5 5\n1 train\n"
+    nb.quiet("df.name = 'test'; df.a = 0")
+    assert nb.eval("(df.name, int(df.a.sum()))") == ("test", 0)
+
+
+def test_a_librarys_setters(nb, library):
+    library(
+        "tool",
+        "_level, _options = 0, {'fast': False}\n"
+        "def set_level(level):\n    global _level\n    _level = level\n"
+        "def set_option(key, value):\n    _options[key] = value",
+    )
+    nb.quiet("import tool; tool.set_level(3); tool.set_option('fast', True)")
+    assert nb.quiet("import tool; print(tool._level, tool._options)") == "3 {'fast': True}\n"
+
+
+def test_a_patch_that_cannot_be_transferred_is_named_once(nb):
+    nb.run("import io, json, sqlite3, sys; sys.stderr = io.StringIO()")
+    nb.run("json.db = sqlite3.connect('')")
+    assert nb.quiet("print(hasattr(json, 'db'))") == nb.quiet("print(False)")
+    (notice,) = nb.eval("sys.stderr.getvalue()").splitlines()
+    assert "json.db stays in its process" in notice and "%%tfalloc setup" in notice
+
+
+def test_a_repeated_import_changes_no_state(nb, library):
+    library(
+        "noisy",
+        "import logging, random\nprint('hello')\nrandom.random()\n"
+        "logging.getLogger('noisy').setLevel(20)\n"
+        "class Thing:\n    def __init__(self): self.a = 1\n"
+        "    def __setstate__(self, state): random.random()",
+    )
+    nb.quiet("""
+        import logging, random
+        from noisy import Thing
+        thing = Thing(); random.seed(0); logging.getLogger("noisy").setLevel(40)
+    """)
+    assert nb.quiet("thing; print(random.random())").startswith("0.8444")
+    again = "import noisy; print(random.random(), logging.getLogger('noisy').level)"
+    assert nb.quiet(again) == "0.7579544029403025 40\n"
+    assert nb.run(again) == "0.420571580830845 40\n"
+
+
+def test_a_module_that_is_imported_for_its_effect_comes_before_its_host(nb, library):
+    library("host", "FORMATS = []")
+    library("addon", "import host\nhost.FORMATS.append('new')")
+    library("unrelated", "")
+    nb.quiet("import addon, unrelated")
+    loaded = "import sys; print(sorted({'addon', 'unrelated'} & set(sys.modules)))"
+    assert nb.quiet(loaded) == "[]\n"
+    assert nb.quiet(f"import host; print(host.FORMATS); {loaded}") == "['new']\n['addon']\n"
+
+
+def test_handlers_of_any_class(nb, tmp_path):
+    nb.run("""
+        import logging, logging.handlers
+        class Keeping(logging.Handler):
+            def emit(self, record): kept.append(self.format(record))
+        kept, log = [], logging.getLogger("run")
+        rotating = logging.handlers.RotatingFileHandler("a.log", maxBytes=9, backupCount=1)
+        log.addHandler(rotating); log.addHandler(Keeping()); log.setLevel("INFO")
+        log.addHandler(logging.FileHandler("b.log", "w"))
+        log.info("one")
+    """)
+    nb.quiet("logging.getLogger('run').info('two'); log.info('three')")
+    nb.run("log.info('4')")
+    nb.quiet("log.removeHandler(rotating)")
+    nb.quiet("log.info('five')")
+    assert nb.eval("kept") == (tmp_path / "b.log").read_text().split()
+    assert nb.eval("kept") == ["one", "two", "three", "4", "five"]
+    assert (tmp_path / "a.log.1").read_text() == "one\ntwo\n"
+    assert (tmp_path / "a.log").read_text() == "three\n4\n"
