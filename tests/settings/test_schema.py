@@ -10,7 +10,7 @@ from tfalloc_magic.settings import KEYS, Scope, Settings, parse
 from tfalloc_magic.settings.record import FIELDS
 
 pytestmark = pytest.mark.core
-SHARE = "gpu frac mem headroom growth unified"
+SHARE = "gpu frac mem headroom growth unified cap"
 PROCESS = f"{SHARE} wait threads nproc loglevel path"
 
 

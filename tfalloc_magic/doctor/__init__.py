@@ -1,7 +1,7 @@
-"""Finds out why TensorFlow does not see the GPU or will not import, and says how to fix it.
+"""Finds out why a framework does not see the GPU or will not import, and says how to fix it.
 
-`examination` runs the checks of `driver`, `tensorflow` and `jupyter` in order. What needs CUDA or
-TensorFlow itself is learnt by `probe`, a script that `probe_runner` starts in a new process.
+`examination` runs the checks of `driver`, `tensorflow`, `frameworks` and `jupyter` in order. What
+needs CUDA or a framework is learnt by a probe, a script that `probe_runner` runs in a new process.
 """
 
 from tfalloc_magic.doctor.examination import examine, report

@@ -1,6 +1,6 @@
 """Runs the doctor's checks, from the driver up to Jupyter."""
 
-from tfalloc_magic.doctor import driver, jupyter, tensorflow
+from tfalloc_magic.doctor import driver, frameworks, jupyter, tensorflow
 from tfalloc_magic.doctor.findings import Finding, render
 from tfalloc_magic.doctor.probe_runner import run_probe
 from tfalloc_magic.errors import SettingsError
@@ -26,7 +26,13 @@ def examine(settings: Settings) -> list[Finding]:
     probe = run_probe(settings)
     if has_gpu:
         findings += [*driver.check_cuda(probe), *tensorflow.check_cuda_version(probe)]
-    return [*findings, *tensorflow.check(probe, has_gpu), _check_ulimit(), *jupyter.check()]
+    others = set(frameworks.installed(probe)) - {"keras"}
+    if others and probe.facts.get("absent") == "tensorflow":
+        findings.append(Finding("TensorFlow is not installed, and no other framework needs it."))
+    else:
+        findings += tensorflow.check(probe, has_gpu)
+    findings += frameworks.check(settings, probe, has_gpu)
+    return [*findings, _check_ulimit(), *jupyter.check()]
 
 
 def _check_ulimit() -> Finding:

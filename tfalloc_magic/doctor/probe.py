@@ -12,7 +12,7 @@ import os
 import platform
 import sys
 import traceback
-from importlib import metadata
+from importlib import metadata, util
 
 
 def tell(**facts: object) -> None:
@@ -37,6 +37,8 @@ def main() -> None:
     names = {str(package.metadata["Name"]).lower() for package in metadata.distributions()}
     builds = sorted(names & {"tensorflow", "tensorflow-cpu", "tensorflow_cpu", "tf-nightly"})
     tell(python=platform.python_version(), builds=builds)
+    specs = map(util.find_spec, ("torch", "jax", "cupy", "keras"))
+    tell(installed=[spec.name for spec in specs if spec and spec.origin])  # A folder has no origin.
     ask_driver()
     try:
         import tensorflow as tf

@@ -1,4 +1,4 @@
-"""Runs probe.py in the interpreter under examination, and collects what it says."""
+"""Runs a probe in the interpreter under examination, and collects what it says."""
 
 import json
 import os
@@ -40,8 +40,8 @@ class ProbeResult:
         return " | ".join(line[:300] for line in self.log.strip().splitlines()[-3:]) or "(nothing)"
 
 
-def run_probe(settings: Settings) -> ProbeResult:
-    """Runs the probe in the environment that a worker with these settings would have."""
+def run_probe(settings: Settings, script: str = "probe.py", *arguments: str) -> ProbeResult:
+    """Runs a probe in the environment that a worker with these settings would have."""
     python = environment.find_python(settings.python) if settings.python else sys.executable
     timeout = settings.timeout or _TIMEOUT
     variables = environment.worker_environment()
@@ -51,7 +51,7 @@ def run_probe(settings: Settings) -> ProbeResult:
         folders = [environment.find_site(settings.path), variables.get("PYTHONPATH")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # With -c the working folder comes first on sys.path, as it does in a notebook.
-    command = [python, "-c", Path(__file__).with_name("probe.py").read_text()]
+    command = [python, "-c", Path(__file__).with_name(script).read_text(), *arguments]
     try:
         done = subprocess.run(
             command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout

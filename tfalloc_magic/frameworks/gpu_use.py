@@ -24,6 +24,7 @@ _HARMLESS_CALLERS = (
     *("matplotlib", "weakref", "_weakrefset", "inspect", "logging", "jedi"),
     *("tfalloc_magic.frameworks.tensorflow.state", "tfalloc_magic.frameworks.tensorflow._compat"),
     *("tfalloc_magic.frameworks.tensorflow.cap", "tfalloc_magic.transfer.state"),
+    "tfalloc_magic.shares.budget",
 )
 
 

@@ -6,13 +6,17 @@ This module is imported when the extension loads, so it imports neither NumPy no
 from collections.abc import Callable
 
 from tfalloc_magic.frameworks import patches
+from tfalloc_magic.frameworks.cupy import cap as cupy_cap
 from tfalloc_magic.frameworks.cupy import plugin as cupy
+from tfalloc_magic.frameworks.jax import cap as jax_cap
 from tfalloc_magic.frameworks.jax import plugin as jax
 from tfalloc_magic.frameworks.tensorflow import cap
 from tfalloc_magic.frameworks.tensorflow import plugin as tensorflow
+from tfalloc_magic.frameworks.torch import cap as torch_cap
 from tfalloc_magic.frameworks.torch import compiled
 from tfalloc_magic.frameworks.torch import plugin as torch
 from tfalloc_magic.imports import after_import, is_imported
+from tfalloc_magic.shares import frameworks
 from tfalloc_magic.transfer import plugins
 
 _TRANSFER_PATCHES: dict[str, Callable[[], None]] = {
@@ -24,6 +28,7 @@ _TRANSFER_PATCHES: dict[str, Callable[[], None]] = {
 def register() -> None:
     """Tells `shares` and `transfer` about every framework. Each entry point calls it first."""
     cap.register()
+    frameworks.registered.update([torch_cap.FRAMEWORK, jax_cap.FRAMEWORK, cupy_cap.FRAMEWORK])
     for framework in (tensorflow, torch, jax, cupy):
         plugins.register(framework.PLUGIN)
 

@@ -1,12 +1,13 @@
 """Asks the CUDA driver about this process, if some other library has already loaded it.
 
-Nothing here loads or initialises the driver, because that would fix CUDA_VISIBLE_DEVICES and make
-the process unsafe to fork.
+Only `initialize` loads and initialises the driver, which fixes CUDA_VISIBLE_DEVICES and makes the
+process unsafe to fork.
 """
 
 import ctypes
 import os
 import threading
+from contextlib import suppress
 from uuid import UUID
 
 _SUCCESS = 0
@@ -18,6 +19,12 @@ def _loaded_driver() -> ctypes.CDLL | None:
         return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
         return None
+
+
+def initialize() -> None:
+    """Has CUDA list the GPUs, which takes none of their memory. A fault is left to a framework."""
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuInit(0)
 
 
 def device_count() -> int | None:

@@ -49,6 +49,10 @@ class Process:
     snapshot that has it, since telling takes two looks."""
     idle_at_least: bool = False
     """Whether it may have been idle for longer: nothing but watching it tells, as for a script."""
+    over_share: int | None = None
+    """By how much it, with the other processes under the same share, exceeds that on this GPU."""
+    family_share: int | None = None
+    """That share, if it is exceeded. It may be the share of a process that started this one."""
 
     @property
     def age(self) -> float | None:

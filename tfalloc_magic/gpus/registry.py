@@ -14,6 +14,7 @@ Users of different releases share a machine, so these names must never change:
     tfalloc1/SX/PID/JOB/CELL/RELEASE_AT/MIB/TICKET/ROLE/TEXT    a `SlurmJob`, in the same way
     tfalloc1/N/PID/KIND/TIME/TICKET                      a `Note`; only TICKET is in base 36
     tfalloc1/Q/PID                                       where a kernel answers its own server
+    tfalloc1/B/PID/HOLDER/SIZE/PPM/ALL/TICKET/UUID       a `Bound`, in the same way
     tfalloc1/turn                                        the lock that `turn` takes
 
 A reader skips a role, state or kind that is new to it, and whatever follows a label's ticket.
@@ -29,7 +30,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Literal, cast, get_args
+from typing import ClassVar, Literal, cast, get_args
 from urllib.parse import quote_plus, unquote_plus
 
 Role = Literal["kernel", "worker", "kept", "task", "template", "spare"]
@@ -117,6 +118,30 @@ class SlurmJob:
     """The bytes that it holds on the node's GPUs, in whole MiB; 0 if that is not known."""
 
 
+@dataclass(frozen=True)
+class Bound:
+    """An entry for the share that a process, and what it starts, should keep to on one GPU.
+
+    It reserves nothing, and so stays up while a reservation lapses or is suspended.
+    """
+
+    ANY_GPU: ClassVar[str] = "any"
+    """The `uuid` for a share from TFALLOC_DEFAULTS, whose GPUs have not been chosen yet."""
+
+    pid: int
+    holder: int
+    """The process whose share it is: `pid` itself, or one that started it."""
+    uuid: str
+    size: int
+    parts_per_million: int = 0
+    """The share as a part of the GPU, if `size` is 0."""
+    binds_all: bool = False
+
+    def size_on(self, total: int | None) -> int:
+        """Returns the share in bytes on a GPU of this size, or 0 if that is not known."""
+        return self.size or self.parts_per_million * (total or 0) // 1_000_000
+
+
 _MAX_NAME_BYTES = 107
 _STATES = {"h": "held", "w": "waiting", "c": "chosen", "s": "suspended", "y": "yielding"}
 _JOB_STATES = {"q": "queued", "s": "starting", "r": "running"}
@@ -154,7 +179,7 @@ def _quoted(text: str, room: int) -> str:
     return max((start for start in starts if len(start) <= room - 3), key=len, default="") + "..."
 
 
-def _name(entry: Label | Reservation | SlurmJob | Note) -> str:
+def _name(entry: Label | Reservation | Bound | SlurmJob | Note) -> str:
     """Returns an entry as the name of a socket, without the prefix."""
     if isinstance(entry, Note):
         return f"N/{entry.pid}/{entry.kind}/{entry.time:.3f}/{_base36(new_ticket())}"
@@ -168,6 +193,9 @@ def _name(entry: Label | Reservation | SlurmJob | Note) -> str:
         figures = entry.pid, entry.job, entry.cell, entry.release_at, entry.memory >> 20
         name = f"S{entry.state[0]}/{'/'.join(map(_base36, (*figures, new_ticket())))}/{entry.role}/"
         return name + _quoted(entry.detail, _MAX_NAME_BYTES - len(_prefix() + name))
+    if isinstance(entry, Bound):
+        sizes = entry.size, entry.parts_per_million, entry.binds_all, new_ticket()
+        return f"B/{'/'.join(map(_base36, (entry.pid, entry.holder, *sizes)))}/{entry.uuid}"
     numbers = (entry.pid, entry.size, entry.owner, entry.ticket, entry.mark)
     return f"R{entry.state[0]}/{'/'.join(map(_base36, numbers))}/{entry.uuid}"
 
@@ -194,7 +222,7 @@ def bind(name: str) -> socket.socket | None:
 class Posting:
     """An entry that is in the registry until it is withdrawn or this process ends."""
 
-    def __init__(self, entry: Label | Reservation | SlurmJob | Note) -> None:
+    def __init__(self, entry: Label | Reservation | Bound | SlurmJob | Note) -> None:
         self.entry = entry
         self._socket = bind(_name(entry))
 
@@ -275,6 +303,16 @@ def read_notes(table: str | None = None) -> list[Note]:
     pattern = rf" @{re.escape(_prefix())}N/(\d{{1,18}})/([a-z]+)/(\d{{1,12}}\.\d{{3}})/"
     found = re.findall(pattern, table or socket_table())
     return [Note(int(pid), kind, float(when)) for pid, kind, when in found]
+
+
+def read_bounds() -> list[Bound]:
+    """Returns the bound of every process on this machine that has a share."""
+    pattern = rf" @{re.escape(_prefix())}B/{'([0-9a-z]{1,13})/' * 5}\w+/([\w/-]+)"
+    bounds = []
+    for *numbers, uuid in re.findall(pattern, socket_table()):
+        pid, holder, size, parts, binds_all = (int(digits, 36) for digits in numbers)
+        bounds.append(Bound(pid, holder, uuid, size, parts, bool(binds_all)))
+    return bounds
 
 
 def read_slurm_jobs(table: str | None = None) -> list[SlurmJob]:

@@ -19,11 +19,13 @@ from tfalloc_magic.frontend import in_hidden_request
 from tfalloc_magic.ipython import cell_checks, error_hints, post_mortem
 from tfalloc_magic.ipython.parked_help import ParkedHelp
 from tfalloc_magic.ipython.relay import GaugeRelay, Relay
+from tfalloc_magic.ipython.share_watch import watch
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.environment import LOG_LEVEL, MASK
 from tfalloc_magic.transfer.wire.payload import Payload
 from tfalloc_magic.workers import exit_reasons, protocol, release_notices, suspending
 from tfalloc_magic.workers.interrupts import Interrupts
+from tfalloc_magic.workers.launchers import preloads
 from tfalloc_magic.workers.manager import WorkerManager
 from tfalloc_magic.workers.message_parts import ErrorReport
 from tfalloc_magic.workers.request import PendingRequest, Stopped
@@ -97,7 +99,7 @@ class CellRunner:
         """
         source = self._as_python(code)
         self._refuse_misspellings(source, settings)
-        with self._running(settings, GaugeRelay, any_held=is_plain) as run:
+        with self._running(source, settings, GaugeRelay, any_held=is_plain) as run:
             session, self._requests_since_routed = run.session, None
             outcome = self._execute(run, code, heading, session.link.send_inputs)
             # A cell that a typo kept from running must not end what earlier cells have kept.
@@ -126,7 +128,7 @@ class CellRunner:
 
     def run_routed(self, code: str, settings: Settings) -> None:
         """Runs an ordinary cell in the kept worker. `settings.keep` must be on."""
-        with self._running(settings, Relay) as run:
+        with self._running(self._as_python(code), settings, Relay) as run:
             session, link = run.session, run.session.link
             if not session.has_namespace:
                 send = link.send_namespace
@@ -149,7 +151,7 @@ class CellRunner:
 
     @contextmanager
     def _running(
-        self, settings: Settings, kind: type[Relay], any_held: bool = False
+        self, source: str, settings: Settings, kind: type[Relay], any_held: bool = False
     ) -> Iterator[_Run]:
         """Finds a worker for the block, and afterwards ends the cell's output."""
         with self.manager.using() as interrupts:
@@ -157,6 +159,7 @@ class CellRunner:
             relay, session = kind(settings, interrupts, self.manager.forward), None
             try:
                 with exit_reasons.explaining_os_errors():
+                    self._prepare_imports(source, relay, interrupts)
                     session = self.manager.session_for(settings, relay, interrupts, any_held)
                     request = PendingRequest(session.handle, relay, interrupts, settings.timeout)
                     yield _Run(settings, session, request, relay)
@@ -167,6 +170,15 @@ class CellRunner:
                 if session and isinstance(relay, GaugeRelay):
                     stays = "held" if session.held else "kept"
                     relay.show_summary(stays if session.alive else "released")
+
+    def _prepare_imports(self, source: str, relay: Relay, interrupts: Interrupts) -> None:
+        """Releases a kept worker whose template has fixed what the cell sets before its imports."""
+        if not (kept := self.manager.session):
+            preloads.forget_presets()
+        if preloads.note_cell(source) and kept and not kept.held:
+            request = PendingRequest(kept.handle, relay, interrupts)
+            for text in kept.release(request, release_notices.OTHER_SETTINGS):
+                relay.notice(text)
 
     def _execute(
         self,
@@ -183,12 +195,13 @@ class CellRunner:
         run.session.handle.post(protocol.SetLabel("kept" if keep else "worker", context.count))
         link = run.session.link
         run.relay.supply = link.send_missing
-        outcome = run.session.run_cell(
-            run.request,
-            source,
-            lambda: send(source, extra),
-            lambda inputs: protocol.RunCell(inputs, code, heading, context),
-        )
+        with watch.over_worker(run.session.handle.plan):
+            outcome = run.session.run_cell(
+                run.request,
+                source,
+                lambda: send(source, extra),
+                lambda inputs: protocol.RunCell(inputs, code, heading, context),
+            )
         if outcome.error:
             run.hint = error_hints.hint(outcome.error, link.withholds)
             self._failed = run.session, run.settings
@@ -213,8 +226,9 @@ class CellRunner:
 def _too_late(name: str) -> str:
     if name == MASK:
         return f"A worker's GPU is chosen with gpu=, not by setting {MASK} in it."
+    framework = "JAX" if name.startswith("JAX_") else "TensorFlow"
     return (
-        f"TensorFlow was already imported when this cell set {name}. "
+        f"{framework} was already imported when this cell set {name}. "
         "It takes effect in the next worker."
     )
 

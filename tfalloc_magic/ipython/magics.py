@@ -21,6 +21,7 @@ from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.frameworks import lifecycle, patches
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.ipython import help
+from tfalloc_magic.ipython.share_watch import watch
 from tfalloc_magic.ipython.vscode import NotebookName
 from tfalloc_magic.ipython_compat.completion import add_matcher
 from tfalloc_magic.settings import KEYS, Scope, Settings, parse
@@ -238,6 +239,7 @@ def load(shell: Any) -> None:
     magics = TfallocMagics(shell)
     shell.register_magics(magics)
     lifecycle.prepare_kernel()
+    watch.attach(shell)
     this_process.apply_defaults()
     with suppress(SettingsError):  # A fault in TFALLOC_DEFAULTS has just been reported.
         magics.follow_settings()
@@ -250,4 +252,5 @@ def unload(shell: Any) -> None:
     shell.magics_manager.magics["line"].pop("tfalloc")
     shell.magics_manager.magics["cell"].pop("tf_isolated")
     shell.magics_manager.magics["cell"].pop("tfalloc")
+    watch.detach(shell)
     patches.uninstall()

@@ -3,7 +3,7 @@
 launch   claims the share and starts the command
 command  works out what to execute
 watch    stays beside the command, if there is a log or a timeout
-script   applies the share inside a Python command, where site/sitecustomize.py calls it
+script   applies the share inside a Python command, where startup/sitecustomize.py calls it
 """
 
 from tfalloc_magic.run.launch import run

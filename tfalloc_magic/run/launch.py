@@ -8,7 +8,6 @@ import os
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from tfalloc_magic.errors import SettingsError, ShareError
 from tfalloc_magic.logs import LogFile
@@ -17,7 +16,7 @@ from tfalloc_magic.run.command import resolve
 from tfalloc_magic.run.script import VARIABLE, encode
 from tfalloc_magic.run.watch import watch
 from tfalloc_magic.settings import Scope, Settings, defaults
-from tfalloc_magic.shares import environment, limits
+from tfalloc_magic.shares import children, environment, limits
 from tfalloc_magic.shares.claims import ShareRequest
 from tfalloc_magic.shares.plan import Plan
 
@@ -46,10 +45,14 @@ def run(settings: Settings, command: Sequence[str]) -> int:
     folders = [site, variables.get("PYTHONPATH")]
     descriptors = [] if watched else claim.inheritable_fds()
     if is_python:
-        folders.insert(0, str(Path(__file__).with_name("site")))
+        folders.insert(0, children.STARTUP)
         variables[VARIABLE] = encode(claim.plan, settings, descriptors, logged)
     if any(folders):
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    if claim.plan.binds_all and not is_python:
+        words = settings.pick([*Scope.SHARE.keys, "wait"]).words()
+        inheritance = children.Inheritance(os.getpid(), claim.plan.to_json(), words, True, {})
+        variables |= inheritance.variables(variables.get("PYTHONPATH"))
     try:
         if watched:
             return watch(argv, variables, claim, settings, log)
@@ -63,6 +66,8 @@ def run(settings: Settings, command: Sequence[str]) -> int:
 def _variables(settings: Settings, plan: Plan) -> dict[str, str]:
     """Returns the command's environment."""
     variables = {**os.environ, **environment.import_environment(settings)}
+    if plan.share:  # It replaces the share of the process that has started us.
+        variables.pop(children.VARIABLE, None)
     if plan.on_gpu:
         variables[environment.GROWTH] = str(plan.growth).lower()
     if plan.mask is not None:
@@ -75,11 +80,12 @@ def _variables(settings: Settings, plan: Plan) -> dict[str, str]:
 def _refuse_unenforceable(settings: Settings, program: str) -> None:
     """Refuses the settings that need Python, for a program that is something else."""
     cap = settings.pick([name for name in ("frac", "mem", "unified") if settings.get(name)])
-    if cap.given():
+    if cap.given() and settings.cap != "all":
         raise ShareError(
             f"{cap.words()} cannot be enforced on {program}: a cap is set from inside Python. Name "
-            "the script itself (-- train.py, or -- -m module; without -E, -I or -S), or leave the "
-            "cap out of the settings and TFALLOC_DEFAULTS."
+            "the script itself (-- train.py, or -- -m module; without -E, -I or -S), add cap=all "
+            "to bind the Python programs that it starts, or leave the cap out of the settings and "
+            "TFALLOC_DEFAULTS."
         )
     if settings.python:
         raise SettingsError(f"python= has no effect on {program}. Name a Python script instead.")

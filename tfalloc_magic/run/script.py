@@ -1,15 +1,17 @@
-"""The part of ``tfalloc run`` that runs inside the script's interpreter, before the script."""
+"""Applies a share inside a script of ``tfalloc run``, or a program that ``cap=all`` binds."""
 
 import io
 import json
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from tfalloc_magic.frameworks import lifecycle
 from tfalloc_magic.gpus import registry
 from tfalloc_magic.notices import say
 from tfalloc_magic.settings import Scope, Settings, parse
+from tfalloc_magic.shares import children
 from tfalloc_magic.shares.limits import thread_failure_advice
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.shares.process import this_process
@@ -25,7 +27,7 @@ def encode(plan: Plan, settings: Settings, reservation_fds: list[int], logged: b
 
 
 def prepare() -> None:
-    """Applies the share, and adds advice to the errors that too small a share or limit causes."""
+    """Applies the share of ``tfalloc run``."""
     plan_json, words, reservation_fds, logged = json.loads(os.environ.pop(VARIABLE))
     plan = Plan.from_json(plan_json)
     registry.inherit(reservation_fds)
@@ -33,12 +35,37 @@ def prepare() -> None:
     this_process.inherit_plan(plan, parse(words))
     if logged and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or a kill would lose the last lines.
+    _add_advice(logged)
+
+
+def join_parent() -> None:
+    """Applies the share of the process that started this program, unless it has taken its own."""
+    parent = children.inherited()
+    if parent is None or this_process.binds_frameworks():
+        return
+    path = list(sys.path)
+    sys.path += parent.libraries
+    try:
+        with suppress(ImportError):
+            import tfalloc_magic.gpus.sampler  # noqa: F401
+    finally:
+        sys.path[:] = path
+    lifecycle.register()
+    this_process.join(parent)
+    _add_advice(logged=False)
+
+
+def _add_advice(logged: bool) -> None:
+    """Adds advice to the errors that too small a share or limit causes."""
     report = sys.excepthook
 
     def advise(kind: type[BaseException], error: BaseException, trace: Any) -> None:
         report(kind, error, trace)
+        plan = this_process.plan or Plan()
         if kind.__name__ == "ResourceExhaustedError":
             say(plan.out_of_memory_advice())
+        elif advice := plan.advice_for(f"{kind.__name__}: {error}"):
+            say(advice)
         elif not logged and (advice := thread_failure_advice(str(error))):
             say(advice)  # With a log, `watch` finds the failure there and gives the advice.
 

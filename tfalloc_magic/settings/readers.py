@@ -323,6 +323,13 @@ isolate = _one_of(all=_YES, off=(*_NO, "none"))
 launcher = _one_of(local=("here",), slurm=())
 
 
+def cap(text: str) -> str:
+    """Reads whom a share binds."""
+    if re.match(r"[\d.]", _folded(text)):
+        raise ValueError("cap says whom the share binds. Give its size as mem=4GB or frac=0.5.")
+    return _one_of(all=(), tensorflow=("tf",))(text)
+
+
 def names(text: str) -> tuple[str, ...]:
     """Reads a list of variables' names, without repeats. ``none`` is the empty list."""
     if _folded(text) == "none":

@@ -22,6 +22,7 @@ class Settings:
     headroom: int | None = None
     growth: bool | None = None
     unified: bool | None = None
+    cap: str | None = None
     wait: float | None = None
     threads: int | None = None
     nproc: int | Literal["max"] | None = None

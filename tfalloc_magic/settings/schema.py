@@ -94,6 +94,8 @@ KEYS = {key.name: key for key in (
         _SHARE, readers.switch, writers.switch, ("on", "off")),
     Key("unified", "on: unified memory, so a share may exceed the GPU.",
         _SHARE, readers.switch, writers.switch, ("on", "off")),
+    Key("cap", "Whom the share binds: tensorflow (default), or all frameworks and Python programs.",
+        _SHARE, readers.cap, offers=("all", "tensorflow")),
     Key("wait", "Queue this long for the share to become free.",
         _ANY_JOB | Scope.PROCESS, readers.wait, writers.duration, ("5m", "1h")),
     Key("threads", "Size of TensorFlow's, OpenMP's and BLAS's pools.",
@@ -135,7 +137,7 @@ _ACCEPTED = {name: key for key in KEYS.values() for name in (key.name, *key.alia
 _IN_OTHER_TOOLS = {
     "gpu": ("device", "devices", "card", "cuda", "gpuid", "cudavisibledevices"),
     "frac": ("percent", "share", "ratio", "perprocessgpumemoryfraction"),
-    "mem": ("memorylimit", "limit", "vram", "ram", "size", "cap"),
+    "mem": ("memorylimit", "limit", "vram", "ram", "size"),
     "growth": ("allowgrowth", "memorygrowth"),
     "loglevel": ("log", "verbose", "verbosity", "quiet"),
     "threads": ("cpus", "cores", "numthreads"),

@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.settings import Settings
+from tfalloc_magic.shares import children
 
 MASK = "CUDA_VISIBLE_DEVICES"
 GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 JAX_PREALLOCATION = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_CUPY_LIMIT = "CUPY_GPU_MEMORY_LIMIT"
 LOG_LEVELS = ("info", "warning", "error", "off")
 
 # The variables that `threads` sets.
@@ -62,13 +64,25 @@ def import_environment(settings: Settings) -> dict[str, str]:
     return variables
 
 
-def suspend_environment(settings: Settings) -> dict[str, str]:
-    """Returns the variables that keep a process small enough to suspend, unless the user set them.
+def allocator_environment(settings: Settings) -> dict[str, str]:
+    """Returns the variable that keeps JAX from preallocating, unless the user has set it.
 
-    JAX would take three quarters of a GPU at once, and all of that would go to host memory.
+    JAX would take three quarters of a GPU at once. That exceeds a share, and all of it would go to
+    host memory at a suspension.
     """
-    wanted = settings.suspend not in (None, "off") and _users_value(JAX_PREALLOCATION) is None
-    return {JAX_PREALLOCATION: "false"} if wanted else {}
+    wanted = settings.mem or settings.frac or settings.suspend not in (None, "off")
+    return (
+        {JAX_PREALLOCATION: "false"} if wanted and _users_value(JAX_PREALLOCATION) is None else {}
+    )
+
+
+def bind_children(inheritance: children.Inheritance | None, cupy_limit: int | None) -> None:
+    """Sets the variables through which ``cap=all`` reaches programs and CuPy's pools, or none."""
+    _restore([children.VARIABLE, "PYTHONPATH", _CUPY_LIMIT])
+    if inheritance:
+        set_variables(inheritance.variables(os.environ.get("PYTHONPATH")))
+    if cupy_limit and _CUPY_LIMIT not in os.environ:
+        set_variables({_CUPY_LIMIT: str(cupy_limit)})
 
 
 def log_level(settings: Settings) -> str:
@@ -91,6 +105,7 @@ def given_mask() -> str | None:
 def worker_environment() -> dict[str, str]:
     """Returns os.environ as the user made it."""
     merged = {**os.environ, **{name: _users_value(name) for name in list(_overrides)}}
+    merged.pop(children.VARIABLE, None)  # A worker has a share of its own.
     return {name: value for name, value in merged.items() if value is not None}
 
 

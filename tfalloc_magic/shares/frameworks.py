@@ -2,13 +2,30 @@
 
 A framework fixes its settings in three stages: at its import, when it lists devices, and when it
 starts. It reports its stage here. In turn it reads `process.this_process` for the plan, and calls
-the hold's `before_listing` and `before_start`.
+the hold's `before_listing` and the budget's `start`.
 """
 
 from typing import Protocol
 
+from tfalloc_magic.shares.plan import Plan
 
-class Framework(Protocol):
+
+class Allocator(Protocol):
+    """A framework as the budget sees it."""
+
+    name: str
+
+    def is_on_gpu(self) -> bool:
+        """Returns whether it has an allocator on a GPU, whether the share binds that or not."""
+
+    def held(self, position: int) -> int:
+        """Returns the bytes that its allocator has taken from the GPU with this CUDA number."""
+
+    def adjust(self, part: Plan) -> None:
+        """Keeps to a new part of the share from now on, if its limit can still change."""
+
+
+class Framework(Allocator, Protocol):
     """A library that takes GPU memory, as `shares` sees it."""
 
     def site_folder(self) -> str | None:
@@ -33,3 +50,8 @@ registered: set[Framework] = set()
 def has_started() -> bool:
     """Returns whether any framework has started, after which the share cannot change."""
     return any(framework.has_started() for framework in registered)
+
+
+def started_name() -> str:
+    """Returns the name of a framework that has started, for a message."""
+    return max((f.name for f in registered if f.has_started()), default="TensorFlow")

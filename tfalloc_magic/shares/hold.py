@@ -13,17 +13,18 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tfalloc_magic.errors import ShareError
-from tfalloc_magic.gpus import cuda
-from tfalloc_magic.gpus.registry import Reservation
+from tfalloc_magic.gpus import cuda, registry
+from tfalloc_magic.gpus.registry import Bound, Posting, Reservation
 from tfalloc_magic.notices import say
 from tfalloc_magic.settings import GpuChoice, Settings
 from tfalloc_magic.shares import environment, frameworks
 from tfalloc_magic.shares.environment import MASK
-from tfalloc_magic.shares.plan import Plan, gpu_kind
+from tfalloc_magic.shares.plan import Grant, Plan, gpu_kind
 
 if TYPE_CHECKING:
     from tfalloc_magic.shares.claims import Claim
@@ -37,8 +38,12 @@ def _mask_is_fixed() -> bool:
 class Hold:
     """The part of `ProcessShare` that has the GPUs: the plan, the mask and the reservation."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_change: Callable[[], None]) -> None:
         self.plan: Plan | None = None
+        self.holder = os.getpid()
+        """The process whose share it is. That is another in a fork, and in a bound program."""
+        self.is_reserved_elsewhere = False
+        """Whether the process that started this one has reserved the share for good."""
         self.positions: list[int] | None = None
         """CUDA's number for each of the plan's GPUs, if it listed them before the plan was made."""
         self.settings: Settings | None = None
@@ -53,6 +58,8 @@ class Hold:
         self._first_pid = 0
         """The process that first took the hold. It differs from ours after a fork."""
         self._lock = threading.RLock()
+        self._bounds: list[Posting] = []
+        self._on_change = on_change
 
     def take(self, settings: Settings, on_wait: Callable[[str], None]) -> Plan:
         """Replaces the plan and reserves it for a minute, or raises and changes nothing."""
@@ -72,6 +79,7 @@ class Hold:
                 self.positions = [listed.index(g.uuid) for g in plan.grants if g.uuid in listed]
             if plan.on_gpu:
                 self._start_timer(claim)
+            self._announce()
         return plan
 
     def defer(self, settings: Settings | None) -> None:
@@ -80,6 +88,7 @@ class Hold:
         self._replace_claim(None)
         self.plan, self.positions, self.settings = None, None, settings
         environment.set_mask(None, pinned=False)
+        self._announce()
 
     def inherit(self, plan: Plan) -> None:
         """Follows a plan that the process which started this one has reserved."""
@@ -87,6 +96,38 @@ class Hold:
             os.environ[MASK] = plan.mask
         environment.set_mask(plan.mask, pinned=True)
         self.plan = plan
+        self._announce()
+
+    def join(self, holder: int, is_reserved: bool) -> None:
+        """Makes the share, whichever way it comes, that of the process with this pid."""
+        self.holder, self.is_reserved_elsewhere = holder, is_reserved
+        if holder != os.getpid():
+            self._first_pid = holder
+
+    def is_bounded(self) -> bool:
+        """Returns whether a share is in force, even if its GPUs are yet to be chosen."""
+        return bool(self._bounds)
+
+    def numbered_grants(self) -> list[tuple[int, Grant]]:
+        """Returns the plan's GPUs, each after CUDA's number for it."""
+        grants = self.plan.grants if self.plan else ()
+        positions = range(len(grants)) if self.positions is None else self.positions
+        return list(zip(positions, grants, strict=False))
+
+    def _announce(self) -> None:
+        """Posts the share for those who check on it, and tells the process that it has changed."""
+        pid, settings, bounds = os.getpid(), self.settings, []
+        if plan := self.plan:
+            shares = [(grant.uuid, grant.share) for grant in plan.grants if grant.share]
+            bounds = [Bound(pid, self.holder, *share, 0, plan.binds_all) for share in shares]
+        elif settings and (settings.mem or settings.frac) and gpu_kind(settings) != "none":
+            size = settings.mem or 0, round(1_000_000 * (settings.frac or 0))
+            bounds = [Bound(pid, self.holder, Bound.ANY_GPU, *size, settings.cap == "all")]
+        with suppress(OSError):  # With no descriptor left, the old ones stay.
+            old, self._bounds = self._bounds, list(map(Posting, bounds))
+            for posting in old:
+                posting.withdraw()
+        self._on_change()
 
     def can_reach(self, settings: Settings) -> bool:
         """Returns whether CUDA can still see the GPUs asked for. Raises if no process could."""
@@ -118,11 +159,12 @@ class Hold:
         mask = os.environ.get(MASK)
         if mask is not None and mask.strip()[:1] in ("", "-"):  # Hiding every GPU is safe.
             self.plan = Plan(mask=mask)
+            self._announce()
             return f"The code set CUDA_VISIBLE_DEVICES={mask}, so it runs on the CPU."
         os.environ[MASK] = self._own_mask() or ""
         return notice
 
-    def before_start(self, uses_gpu: bool) -> None:
+    def before_start(self, uses_gpu: bool, framework: str) -> None:
         """Reserves the share for good, just before a framework starts. It may change the plan.
 
         If it raises, the framework stays as it was and can start later.
@@ -140,12 +182,30 @@ class Hold:
         try:
             claim = self._request(same_gpus, say)
         except ShareError as error:
-            raise ShareError(f"TensorFlow cannot start with these settings. {error}") from None
+            raise ShareError(f"{framework} cannot start with these settings. {error}") from None
         self._replace_claim(claim)
         self.plan = replace(claim.plan, mask=plan.mask)
+        self._announce()
         # A share of all that is free follows the others' use. A small drift is not worth a notice.
         if abs((self.plan.total_share or 0) / (plan.total_share or 1) - 1) > 0.02:
             say(f"Now {self.plan.describe()}")
+
+    def borrow(self, needs: dict[str, int], wait: float | None) -> None:
+        """Reserves these bytes out of the holder's share, unless another of its programs has."""
+        from tfalloc_magic.shares.claims import RoomRequest
+
+        pid, holder = os.getpid(), self.holder
+        with_own_share = {
+            bound.pid for bound in registry.read_bounds() if bound.pid == bound.holder
+        }
+        others = [r.pid for r in registry.read()[1] if r.owner == holder and r.state == "held"]
+        if set(others) - with_own_share - {pid}:
+            self._replace_claim(None)
+        elif self.is_reserved_elsewhere:  # This only keeps our use from being counted twice.
+            self.replace_reservations([Reservation(pid, *n, owner=holder) for n in needs.items()])
+        else:
+            self._replace_claim(None)
+            self._replace_claim(RoomRequest(Settings(wait=wait), holder, needs=needs).wait(say))
 
     def reservations(self) -> list[Reservation]:
         """Returns the reservations that this process keeps itself."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import asdict, dataclass
 
 from tfalloc_magic.errors import SettingsError, ShareError
@@ -12,6 +13,16 @@ HEADROOM = 768 * MIB
 """The CUDA context, cuDNN and cuBLAS live outside TensorFlow's allocator, and take about this."""
 GRANULE = 2 * MIB
 """The driver's unit of allocation. TensorFlow loses a cap that is not a multiple of it."""
+
+_OUT_OF_MEMORY = re.compile(
+    r"ResourceExhaustedError|RESOURCE_EXHAUSTED|OOM when allocating|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|Dst tensor is not initialized|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED"
+)
+# Those of PyTorch, CuPy and JAX, in that order.
+_OTHERS_OUT_OF_MEMORY = re.compile(
+    r"CUDA (error: )?out of memory|Out of memory allocating|cudaErrorMemoryAllocation"
+    r"|(?s:(Jax|Xla)RuntimeError.*RESOURCE_EXHAUSTED)|ValueError: RESOURCE_EXHAUSTED"
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,8 @@ class Plan:
     unified: bool = False
     note: str = ""
     """Why there is no GPU, or what is amiss with one."""
+    binds_all: bool = False
+    """Whether the share binds every framework and Python program, and not just TensorFlow."""
 
     @property
     def on_gpu(self) -> bool:
@@ -70,7 +83,8 @@ class Plan:
             f"{grant.label} ({grant.name}): {self._amount(grant)}, as /GPU:{position}"
             for position, grant in enumerate(self.grants)
         ]
-        return f"{'; '.join(parts)} in TensorFlow. {self.note if note else ''}".strip()
+        reach = " It also binds PyTorch, JAX, CuPy and Python programs." * self.binds_all
+        return f"{'; '.join(parts)} in TensorFlow.{reach} {self.note if note else ''}".strip()
 
     def _amount(self, grant: Grant) -> str:
         """Returns the size of a grant, in words."""
@@ -82,8 +96,21 @@ class Plan:
             amount = f"{format_size(grant.share)}{total}{percent}"
         return amount + " in unified memory" * self.unified + " at once" * (not self.growth)
 
+    def advice_for(self, error: str) -> str | None:
+        """Returns what to do, if this error or log tells that a framework ran out of GPU memory."""
+        is_others = _OTHERS_OUT_OF_MEMORY.search(error)
+        if not (self.on_gpu and (is_others or _OUT_OF_MEMORY.search(error))):
+            return None
+        if is_others and self.share and not self.binds_all:
+            return (
+                f"The share of {format_size(self.share)} binds only TensorFlow (cap=all changes "
+                "that), so it was the GPU that ran out. Try a smaller batch or gpu=auto, or see "
+                "who holds the memory with %tfalloc or tfalloc status."
+            )
+        return self.out_of_memory_advice()
+
     def out_of_memory_advice(self) -> str:
-        """Returns what to do about a ResourceExhaustedError under this plan."""
+        """Returns what to do about an out-of-memory error under this plan."""
         if not self.grants:
             return "This ran on the CPU, so the host's memory ran out. Try a smaller batch."
         grant = min(self.grants, key=lambda grant: grant.share or 0)
@@ -96,6 +123,7 @@ class Plan:
             f"The share on {grant.label} is {format_size(grant.share)}, of which tensors can use "
             f"{format_size(grant.share - self.headroom)}."
         )
+        text += " All frameworks and programs draw on that together." * self.binds_all
         if grant.total and not self.unified and 2 * grant.share > grant.total:
             if grant.share > 0.95 * grant.total:
                 return f"{text} That is the whole GPU: use a smaller batch, or unified=on frac=2."

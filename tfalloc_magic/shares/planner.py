@@ -95,6 +95,7 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
         settings.growth is not False,
         bool(settings.unified),
         note,
+        capped and settings.cap == "all",
     )
 
 

@@ -14,9 +14,9 @@ from typing import Any
 from tfalloc_magic.errors import ShareError
 from tfalloc_magic.gpus import cuda
 from tfalloc_magic.notices import say
-from tfalloc_magic.settings import Scope, Settings, defaults
-from tfalloc_magic.shares import environment, frameworks, limits
-from tfalloc_magic.shares.frameworks import has_started
+from tfalloc_magic.settings import Scope, Settings, defaults, parse
+from tfalloc_magic.shares import children, environment, frameworks, limits
+from tfalloc_magic.shares.frameworks import has_started, started_name
 from tfalloc_magic.shares.hold import Hold
 from tfalloc_magic.shares.plan import Plan, check
 
@@ -47,7 +47,9 @@ class ProcessShare:
     """
 
     def __init__(self) -> None:
-        self.hold = Hold()
+        self.hold = Hold(on_change=self.bind_children)
+        self.held: dict[str, int] = {}
+        """What the holder of the share takes to be its own use of each GPU, by UUID."""
         self.applied = Settings()
         """What this process really runs with. It lags behind once a framework has fixed things."""
         self.loglevel = "info"
@@ -69,6 +71,24 @@ class ProcessShare:
         """Returns whether a framework has anything to follow, now or when it starts."""
         return bool(self.plan or self.hold.settings or self.applied.threads)
 
+    def binds_all(self) -> bool:
+        """Returns whether a share is in force that binds every framework and Python program."""
+        if self.plan:
+            return self.plan.binds_all
+        return self.hold.is_bounded() and bool(
+            self.hold.settings and self.hold.settings.cap == "all"
+        )
+
+    def bind_children(self) -> None:
+        """Sets the variables that pass the share on under ``cap=all``, or else unsets them."""
+        hold, plan, inheritance, limit = self.hold, self.plan, None, None
+        if self.binds_all():
+            words = (hold.settings or self.in_force()).pick([*_SHARE, "wait"]).words()
+            as_json, is_reserved = plan.to_json() if plan else None, hold.is_reserved_elsewhere
+            inheritance = children.Inheritance(hold.holder, as_json, words, is_reserved, self.held)
+            limit = plan.share - plan.headroom if plan and plan.share else None
+        environment.bind_children(inheritance, limit)
+
     def in_force(self) -> Settings:
         """Returns all the layers of settings together, including those too late to apply here."""
         return self._asked.over(self._base())
@@ -85,7 +105,7 @@ class ProcessShare:
         if site := defaults().words():
             lines.append(f"TFALLOC_DEFAULTS: {site}")
         if has_started():
-            lines.append(f"This kernel (fixed, since TensorFlow has started): {self._gpus()}")
+            lines.append(f"This kernel (fixed, since {started_name()} has started): {self._gpus()}")
         elif self.plan:
             lines.append(f"This kernel (once TensorFlow starts): {self._gpus()}")
         return "\n".join(lines)
@@ -152,7 +172,20 @@ class ProcessShare:
         """
         self._inherited = settings.pick(Scope.PROCESS.keys)
         self.applied = Settings(path=settings.path)  # Whoever started us has put it on sys.path.
+        self.hold.join(os.getpid(), is_reserved=True)
         self.hold.inherit(plan)
+        self._apply(settings, ["gpu"])
+
+    def join(self, parent: children.Inheritance) -> None:
+        """Holds a program to the share of the process that started it, under ``cap=all``."""
+        settings, plan = parse(parent.settings), parent.plan and Plan.from_json(parent.plan)
+        self._inherited, self.held = settings, parent.held
+        if plan and plan.mask == os.environ.get(environment.MASK):
+            self.hold.join(parent.holder, parent.is_reserved)
+            self.hold.inherit(plan)
+        else:  # The GPUs are yet to be chosen, or the program was given others.
+            self.hold.join(parent.holder, is_reserved=False)
+            self.hold.defer(replace(settings, gpu=None) if plan else settings)
         self._apply(settings, ["gpu"])
 
     def reset(self) -> str:
@@ -224,12 +257,15 @@ class ProcessShare:
 
     def _take_gpus(self, wanted: Settings, on_wait: Callable[[str], None]) -> list[str | None]:
         """Reserves the share. Returns the line that confirms it, and any warnings."""
+        self.hold.join(os.getpid(), is_reserved=False)
         plan = self.hold.take(wanted, on_wait)
         # The reason why there is no GPU is given only once.
         lines: list[str | None] = [plan.describe(note=plan.on_gpu or self.is_news(plan.note))]
         for framework in frameworks.registered:
             lines += framework.warnings()
-        if plan.share and cuda.has_context():
+        if wanted.cap == "all" and plan.on_gpu and not plan.share:
+            lines.append("cap=all binds nothing without a share. Add mem= or frac=.")
+        if plan.share and cuda.has_context() and not plan.binds_all:
             lines.append(
                 "This process is already on a GPU. What it holds there comes on top of the share, "
                 "and if a Session or gpu_device_name() put it there, the cap cannot hold. Restart "
@@ -253,7 +289,7 @@ class ProcessShare:
         # Python's loggers can follow a level that is too late for the native log.
         self.loglevel, self.loglevel_given = environment.log_level(wanted), bool(wanted.loglevel)
         variables = environment.import_environment(applied)
-        variables |= environment.suspend_environment(wanted)
+        variables |= environment.allocator_environment(wanted)
         if imported := bool(_site_folders()):
             del variables[environment.LOG_LEVEL]
         environment.restore_import_environment(keep_level=imported)
@@ -264,7 +300,7 @@ class ProcessShare:
     def _changed(self, wanted: Settings, *names: str) -> list[str]:
         """Returns those of the named settings that differ from what is applied."""
         # Under a plan, to spell out one of these defaults is no change.
-        usual = Settings(growth=True, unified=False) if self.plan else Settings()
+        usual = Settings(growth=True, unified=False, cap="tensorflow") if self.plan else Settings()
         new, old = wanted.over(usual), self.applied.over(usual)
         return [name for name in names if new.get(name) != old.get(name)]
 
@@ -302,7 +338,7 @@ class ProcessShare:
         if not has_started():
             return "CUDA has already listed this process's GPUs, so it cannot reach others."
         return (
-            f"TensorFlow has already started, so {', '.join(names)} cannot change here. "
+            f"{started_name()} has already started, so {', '.join(names)} cannot change here. "
             f"Fixed: {self._gpus() if self.plan else 'no share.'}"
         )
 

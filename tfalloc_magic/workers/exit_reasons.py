@@ -30,10 +30,6 @@ _CAUSES = {
     "SIGXFSZ": "It wrote a file past the size limit (ulimit -f).",
     "SIGHUP": "Its terminal or session ended.",
 }
-_OUT_OF_GPU_MEMORY = re.compile(
-    r"ResourceExhaustedError|RESOURCE_EXHAUSTED|OOM when allocating|CUDA_ERROR_OUT_OF_MEMORY"
-    r"|Dst tensor is not initialized|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED"
-)
 
 
 def _killed_by(number: int, advice: str | None = None) -> str:
@@ -44,9 +40,7 @@ def _killed_by(number: int, advice: str | None = None) -> str:
 def _advice_for(text: str, plan: Plan) -> str | None:
     if advice := xla_cache.failure_advice(text):  # XLA calls a full disk "resource exhausted" too.
         return advice
-    if plan.on_gpu and _OUT_OF_GPU_MEMORY.search(text):
-        return plan.out_of_memory_advice()
-    return thread_failure_advice(text)
+    return plan.advice_for(text) or thread_failure_advice(text)
 
 
 def advice_for_error(error: ErrorReport, plan: Plan) -> str | None:

@@ -25,8 +25,8 @@ class TemplateOptions:
     site: str | None
     """The folder that `path=` names."""
     idle_limit: float
-    imports_frameworks: bool = True
-    """False after such an import has failed. Each worker then imports what it needs itself."""
+    frameworks: list[str]
+    """The modules to import ahead of any cell."""
 
 
 @dataclass(frozen=True)

@@ -352,6 +352,13 @@ class ReleaseWanted(Message):
     """Says that the user has clicked Release in the sidebar."""
 
 
+@dataclass
+class Imported(Message):
+    """Names the frameworks that the worker has imported itself, as its template had not."""
+
+    names: list[str]
+
+
 class Suspended(Message):
     """Says that the worker has left the GPU. From now on it keeps its reservation itself."""
 

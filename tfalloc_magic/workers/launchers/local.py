@@ -17,7 +17,12 @@ from tfalloc_magic.workers.handle import Listener
 from tfalloc_magic.workers.interrupts import Interrupts
 from tfalloc_magic.workers.launchers.handshake import await_ready
 from tfalloc_magic.workers.launchers.local_handle import LocalHandle
-from tfalloc_magic.workers.launchers.templates import TemplateKey, environment_for, template_for
+from tfalloc_magic.workers.launchers.templates import (
+    TemplateKey,
+    environment_for,
+    preload_next,
+    template_for,
+)
 from tfalloc_magic.workers.message_parts import Devices
 
 _TRIES = 3
@@ -60,6 +65,7 @@ def _fork(key: TemplateKey, settings: Settings, plan: Plan) -> LocalHandle:
     with template_for(key, settings) as template:
         handle = template.take(devices)
     handle.prepare_next = lambda: template.make_spare(devices if plan.on_gpu else None)
+    handle.on_imported = lambda names: preload_next(names, settings, key.frontend)
     # A spare has set the mask by itself, so that is always sent.
     changed = {MASK, *(name for name, _ in wanted.items() ^ template.environment.items())}
     environment = {name: wanted.get(name) for name in changed}

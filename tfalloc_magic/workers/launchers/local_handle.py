@@ -36,6 +36,7 @@ class LocalHandle(Handle):
         self.release_share: Callable[[], None] = lambda: None
         self.prepare_next: Callable[[], None] = lambda: None
         """Has the template make a spare for the same GPUs."""
+        self.on_imported: Callable[[list[str]], None] = lambda names: None
 
     def post(self, message: protocol.Message) -> None:
         self._channel.post(message)
@@ -63,6 +64,9 @@ class LocalHandle(Handle):
             if message := self._channel.take():
                 if isinstance(message, protocol.Suspended):
                     self.release_share()
+                    continue
+                if isinstance(message, protocol.Imported):
+                    self.on_imported(message.names)
                     continue
                 return message
             watched = [c.fd for c in (self._channel, self._lifeline) if not c.ended]

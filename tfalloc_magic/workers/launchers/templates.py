@@ -25,6 +25,7 @@ from tfalloc_magic.shares.environment import (
 from tfalloc_magic.transfer.wire.payload import new_fd
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import channel_pair, close_all
+from tfalloc_magic.workers.launchers import preloads
 from tfalloc_magic.workers.launchers.local_handle import LocalHandle
 from tfalloc_magic.workers.message_parts import Devices, TemplateOptions
 
@@ -36,7 +37,7 @@ _LOG_TAIL = 4096
 
 @dataclass(frozen=True)
 class TemplateKey:
-    """All that a template cannot change once it has imported TensorFlow."""
+    """All that a template cannot change once it has imported its frameworks."""
 
     python: str
     site: str | None
@@ -44,6 +45,8 @@ class TemplateKey:
     variables: frozenset[tuple[str, str]]
     origin: str | None
     """Where this process would find TensorFlow, which a change to its path can move."""
+    frameworks: tuple[str, ...]
+    """The modules that it imports."""
 
     @classmethod
     def of(cls, settings: Settings, frontend: Frontend) -> TemplateKey:
@@ -52,12 +55,14 @@ class TemplateKey:
         if not settings.python:
             with suppress(ValueError, ImportError):
                 origin = getattr(PathFinder.find_spec("tensorflow"), "origin", None)
+        variables = _template_environment(settings)
         return cls(
             find_python(settings.python) if settings.python else sys.executable,
             find_site(settings.path) if settings.path else None,
             frontend,
-            frozenset(v for v in environment_for(settings).items() if is_read_at_import(v[0])),
+            frozenset(v for v in variables.items() if is_read_at_import(v[0])),
             origin,
+            preloads.wanted(variables),
         )
 
     def sys_path(self) -> list[str] | None:
@@ -75,6 +80,10 @@ def environment_for(settings: Settings) -> dict[str, str]:
         folders = os.path.dirname(python), variables.get("PATH", os.defpath)
         variables["PATH"] = os.pathsep.join(folders)
     return variables
+
+
+def _template_environment(settings: Settings) -> dict[str, str]:
+    return {**environment_for(settings), **preloads.presets()}
 
 
 def starting_folder() -> str:
@@ -105,7 +114,9 @@ class Template:
             # Without the working folder, whose files could shadow a module of the template's.
             path = key.sys_path() and [entry for entry in key.sys_path() or () if entry]
             idle = float(os.environ.get("_TFALLOC_TEMPLATE_IDLE", _IDLE_LIMIT))
-            options = TemplateOptions(os.getpid(), control, key.frontend, path, key.site, idle)
+            options = TemplateOptions(
+                os.getpid(), control, key.frontend, path, key.site, idle, list(key.frameworks)
+            )
             needs = _NEEDS if key.frontend == "script" else [*_NEEDS, "ipykernel"]
             supervisor = subprocess.Popen(
                 boot_command(key.python, "workers.process.template", asdict(options), needs),
@@ -216,7 +227,7 @@ def template_for(key: TemplateKey, settings: Settings) -> Iterator[Template]:
             if not _templates[other].used or len(_templates) >= _MAX_TEMPLATES:
                 _templates.pop(other).retire()
         if template is None or not template.usable:
-            template = Template(key, environment_for(settings))
+            template = Template(key, _template_environment(settings))
         _templates[key] = template
         yield template
 
@@ -226,3 +237,11 @@ def warm(settings: Settings) -> None:
     if settings.on != "slurm":
         with template_for(TemplateKey.of(settings, current_frontend()), settings) as template:
             template.make_spare()
+
+
+def preload_next(names: list[str], settings: Settings, frontend: Frontend) -> None:
+    """Starts a template that also has the frameworks which a worker had to import itself."""
+    preloads.note_imports(names)
+    # If this fails, the next cell will say why.
+    with suppress(OSError, ValueError), template_for(TemplateKey.of(settings, frontend), settings):
+        pass

@@ -5,8 +5,7 @@ import types
 from contextlib import suppress
 from importlib import import_module
 
-from tfalloc_magic.frameworks import lifecycle
-from tfalloc_magic.frameworks.tensorflow.template import import_tensorflow
+from tfalloc_magic.frameworks import lifecycle, preloading
 from tfalloc_magic.workers.message_parts import TemplateOptions
 from tfalloc_magic.workers.process.streams import open_streams
 from tfalloc_magic.workers.process.worker import Worker
@@ -35,8 +34,7 @@ def preload(options: TemplateOptions) -> Worker:
 
         sys.ps1 = "In : "  # By this TensorFlow knows a notebook, and logs as it does in one.
         worker = Worker(options.owner, Shell(options.frontend, options.owner))
-    if options.imports_frameworks:
-        import_tensorflow()
+    preloading.import_all(options.frameworks)
     lifecycle.prepare_template()
     for name in _LAZY + (_LAZY_IN_CELLS if worker.shell else []):
         with suppress(Exception):

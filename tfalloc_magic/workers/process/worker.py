@@ -19,10 +19,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tfalloc_magic import errors
 from tfalloc_magic.activity import unfinished_work
+from tfalloc_magic.frameworks import preloading
 from tfalloc_magic.frameworks.import_variables import set_too_late
-from tfalloc_magic.frameworks.tensorflow import cap, xla_cache
+from tfalloc_magic.frameworks.tensorflow import xla_cache
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.notices import say
+from tfalloc_magic.shares.budget import budget
 from tfalloc_magic.shares.environment import MASK
 from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.transfer.codec.watchdog import Watchdog
@@ -64,6 +66,7 @@ class Worker:
     def serve(self, channel: int, stdout: int, stderr: int, crash_log: int) -> NoReturn:
         """Takes over these descriptors, and answers requests."""
         self._pid = os.getpid()
+        self._frameworks = preloading.imported()
         self._channel = Channel(channel)
         self._streams = Streams(stdout, stderr)
         self._loop = asyncio.new_event_loop()
@@ -200,7 +203,7 @@ class Worker:
         if devices:
             _set_variables({MASK: devices.mask})
             xla_cache.use(devices.hardware)
-            cap.list_devices_quietly()
+            preloading.list_devices()
 
     def _start(self, start: protocol.Start) -> None:
         _set_variables(start.environment)
@@ -213,6 +216,7 @@ class Worker:
         importlib.invalidate_caches()  # Modules may have been written since the template began.
         xla_cache.use(start.hardware)
         this_process.apply_plan(start.plan, start.settings)
+        preloading.prepare_worker()
         self._streams.batches_floods = start.settings.tail is not None
         self._streams.start_flushing()
         self.send(protocol.Ready(start.plan))
@@ -227,6 +231,7 @@ class Worker:
         with _watchdog():
             notices = self._link.receive(cell.payload)
         self.shell.enter(cell.context)
+        budget.refresh()
         variables = dict(os.environ)
         self._begin(notices)
         with missing_names.fetching(self._fetch):
@@ -234,6 +239,7 @@ class Worker:
         self._exit_if_forked()
         self._link.remember_result(value)
         finished.late_variables = set_too_late(variables)
+        self._report_imports()
         self.send(finished)
 
     def _fetch(self, name: str) -> None:
@@ -279,10 +285,16 @@ class Worker:
         self._exit_if_forked()
         if self.shell:
             self.shell.show_figures()
+        self._report_imports()
         self.send(protocol.Finished(None if error is None else running.report(error)))
         with _watchdog():
             payload = calls.pack_result(value) if error is None else calls.pack_error(error)
         self.send(protocol.Values(payload))
+
+    def _report_imports(self) -> None:
+        if new := preloading.imported() - self._frameworks:
+            self._frameworks |= new
+            self.send(protocol.Imported(sorted(new)))
 
     def _exit_if_forked(self) -> None:
         """Ends a child that the user's code forked and let run to the end."""

@@ -18,6 +18,7 @@ from tfalloc_magic.imports import is_imported
 from tfalloc_magic.notices import say_once
 from tfalloc_magic.private_names import Attribute, optional
 from tfalloc_magic.shares import environment
+from tfalloc_magic.shares.budget import budget
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.shares.process import this_process
 
@@ -55,9 +56,13 @@ def _positions(plan: Plan) -> Sequence[int]:
 class Devices:
     """TensorFlow's devices in this process. With no plan and no ``threads``, it changes nothing."""
 
+    name = "TensorFlow"
+
     def __init__(self) -> None:
         self._made_from: Any = None
         """The ConfigProto that the GPU devices were made from, under a plan."""
+        self._part: Plan | None = None
+        """What the other frameworks and programs have left of the plan, while it starts."""
         self._lock = threading.RLock()
 
     def has_listed(self) -> bool:
@@ -67,6 +72,21 @@ class Devices:
     def has_started(self) -> bool:
         """Returns whether the eager context, or a Session or the like, has made the devices."""
         return self._made_from is not None or bool(_read_context(runtime.INITIALIZED))
+
+    def is_on_gpu(self) -> bool:
+        """Returns whether it has made its GPU devices, under a plan."""
+        return self._made_from is not None
+
+    def held(self, position: int) -> int:
+        """Returns the peak of its tensors on a GPU. Its allocator tells no more than that."""
+        numbers = self._made_from.gpu_options.visible_device_list.split(",")
+        if str(position) not in numbers or not _read_context(runtime.INITIALIZED):
+            return 0
+        config = sys.modules["tensorflow"].config.experimental
+        return int(config.get_memory_info(f"GPU:{numbers.index(str(position))}")["peak"])
+
+    def adjust(self, part: Plan) -> None:
+        """Does nothing, as TensorFlow's limit is fixed when it starts."""
 
     def shape(self, config: Any) -> list[str]:
         """Changes a ConfigProto in place to keep to the settings. Returns notices for the user."""
@@ -87,7 +107,7 @@ class Devices:
             return notices
         listed = len(physical_gpus())
         positions = [position for position in _positions(plan) if position < listed]
-        return notices + gpu_options.rewrite(config, plan, positions)
+        return notices + gpu_options.rewrite(config, self._part or plan, positions)
 
     def start(self, config: Any) -> None:
         """Shapes a ConfigProto that is about to make devices. The first one fixes the share."""
@@ -106,8 +126,9 @@ class Devices:
     def _start_first(self, config: Any) -> None:
         """Has the share reserved for good, shapes the config, and remembers it."""
         listed = len(physical_gpus())
-        this_process.hold.before_start(listed > 0 and _uses_gpu(config))
+        self._part = budget.start(self, listed > 0 and _uses_gpu(config))
         tell(*self.shape(config))
+        self._part = None
         # A spare worker has listed its devices before the cell could assign to the mask.
         tell(this_process.hold.ignored_mask_notice(), self.missing_gpu_warning())
         if (plan := this_process.plan) and listed and _uses_gpu(config):

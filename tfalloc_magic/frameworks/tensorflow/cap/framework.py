@@ -22,6 +22,8 @@ from tfalloc_magic.shares.process import this_process
 class _TensorFlow:
     """TensorFlow as a `shares.frameworks.Framework`, which documents the methods."""
 
+    name = devices.name
+    is_on_gpu, held, adjust = devices.is_on_gpu, devices.held, devices.adjust
     has_listed = devices.has_listed
     has_started = devices.has_started
 

@@ -1,0 +1,90 @@
+"""What PyTorch, JAX and CuPy have in common as frameworks that only ``cap=all`` binds."""
+
+import os
+
+from tfalloc_magic.imports import after_import, is_imported
+from tfalloc_magic.notices import say_once
+from tfalloc_magic.shares.budget import budget
+from tfalloc_magic.shares.plan import Plan
+from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.units import MIB
+
+
+class BoundFramework:
+    """Most of a `shares.frameworks.Framework`, which documents the methods.
+
+    A subclass patches its framework in `patch`, so that it calls `before_listing` and `start`.
+    """
+
+    name: str
+    module: str
+
+    def __init__(self) -> None:
+        self.limits: dict[int, int] = {}
+        """The bytes that it may take, by CUDA's number for each GPU."""
+        self._listed_in = 0
+        self._started = False
+
+    def patch(self) -> None:
+        """Hooks into the framework, which has been imported. It may be called again."""
+        raise NotImplementedError
+
+    def is_on_gpu(self) -> bool:
+        raise NotImplementedError
+
+    def held(self, position: int) -> int:
+        raise NotImplementedError
+
+    def apply_limits(self) -> None:
+        """Gives the running framework its new `limits`, if it can still take any."""
+
+    def site_folder(self) -> str | None:
+        return None  # Only TensorFlow's import fixes a setting.
+
+    def has_listed(self) -> bool:
+        return False  # The driver tells that.
+
+    def has_started(self) -> bool:
+        return self._started
+
+    def warnings(self) -> list[str | None]:
+        return []
+
+    def install_cap(self) -> None:
+        if not this_process.binds_frameworks():
+            return
+        if is_imported(self.module):
+            self.patch()
+        else:
+            after_import(self.module, "cap", self.patch)
+
+    def before_listing(self) -> None:
+        """Lets the share settle the mask, before CUDA first reads it."""
+        if this_process.binds_all() and self._listed_in != os.getpid():
+            if notice := this_process.hold.before_listing():
+                say_once(notice)
+            self._listed_in = os.getpid()
+
+    def start(self) -> bool:
+        """Takes the framework's part of the share as `limits`. Returns whether it is bound."""
+        if this_process.binds_all() and not self._started:
+            self.before_listing()
+            if (part := budget.start(self)) and part.share:
+                self.limits, self._started = _limits_of(part), True
+        return self._started
+
+    def adjust(self, part: Plan) -> None:
+        if self._started and (limits := _limits_of(part)) != self.limits:
+            self.limits = limits
+            self.apply_limits()
+
+
+def _limits_of(part: Plan) -> dict[int, int]:
+    """Returns a plan's caps. Only TensorFlow can page a unified share beyond what is reserved."""
+    grants = {grant.uuid: grant for grant in part.grants}
+    return {
+        position: min(
+            (part.limit_mib(grants[grant.uuid]) or 0) * MIB, grant.reserve - part.headroom
+        )
+        for position, grant in this_process.hold.numbered_grants()
+    }

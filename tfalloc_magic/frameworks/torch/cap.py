@@ -1,0 +1,93 @@
+"""Holds PyTorch to its part of the share, through `set_per_process_memory_fraction`."""
+
+import sys
+from typing import Any
+
+from tfalloc_magic.frameworks import patches
+from tfalloc_magic.frameworks.binding import BoundFramework
+from tfalloc_magic.frameworks.torch import _compat as compat
+from tfalloc_magic.imports import is_imported
+from tfalloc_magic.notices import say_once
+from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.units import format_size
+
+
+class _PyTorch(BoundFramework):
+    """PyTorch's allocator, whose limit can be set at any time."""
+
+    name, module = "PyTorch", "torch"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._own_fractions: dict[int, float] = {}
+        """What the user's code has asked for. It counts where it is the smaller."""
+        self._is_applying = False
+
+    def patch(self) -> None:
+        if this_process.binds_all() and sys.modules["torch"].version.cuda:
+            patches.install(_FEATURE)
+            if self.is_on_gpu() and self.start():  # It was in use before the share was set.
+                self.apply_limits()
+
+    def is_on_gpu(self) -> bool:
+        return is_imported("torch") and bool(sys.modules["torch"].cuda.is_initialized())
+
+    def held(self, position: int) -> int:
+        return int(sys.modules["torch"].cuda.memory_reserved(position))
+
+    def apply_limits(self) -> None:
+        cuda = sys.modules["torch"].cuda
+        # Older versions cannot tell what PYTORCH_CUDA_ALLOC_CONF, or an earlier call, has set.
+        current = getattr(cuda, "get_per_process_memory_fraction", lambda position: 1.0)
+        for position in self.limits.keys() & range(cuda.device_count()):
+            own = self._own_fractions.setdefault(position, current(position))
+            self._is_applying = True
+            try:
+                with cuda.device(position):  # Some versions would switch to it for good.
+                    fraction = min(own, self._fraction(position))
+                    cuda.set_per_process_memory_fraction(fraction, position)
+            finally:
+                self._is_applying = False
+
+    def _fraction(self, position: int) -> float:
+        total: int = sys.modules["torch"].cuda.get_device_properties(position).total_memory
+        return min(1.0, self.limits[position] / total)
+
+    def count_devices(self, original: Any) -> Any:
+        """Wraps the call in which PyTorch first has CUDA list the GPUs."""
+        self.before_listing()
+        return original()
+
+    def initialize(self, original: Any) -> Any:
+        """Wraps the start of CUDA. PyTorch runs its queued calls next, before any allocation."""
+        is_bound = self.start()
+        result = original()
+        if is_bound:
+            compat.WHEN_INITIALIZED()(self.apply_limits)
+        return result
+
+    def set_fraction(self, original: Any, fraction: float, position: int) -> Any:
+        """Wraps the setting of a limit, so that the user's code can lower it but not raise it."""
+        if not self._is_applying and position in self.limits:
+            self._own_fractions[position] = fraction
+            if fraction > self._fraction(position):
+                say_once(
+                    f"The code asks for {fraction:g} of the GPU, but the share leaves PyTorch "
+                    f"{format_size(self.limits[position])}. It gets that; frac= or mem= raises it."
+                )
+                fraction = self._fraction(position)
+        return original(fraction, position)
+
+
+FRAMEWORK = _PyTorch()
+
+_FEATURE = patches.Feature(
+    "cap=all does not bind PyTorch",
+    [
+        patches.around(compat.COUNT_DEVICES, FRAMEWORK.count_devices),
+        patches.around(compat.INITIALIZE, FRAMEWORK.initialize),
+        patches.around(compat.SET_FRACTION, FRAMEWORK.set_fraction),
+    ],
+    check=compat.WHEN_INITIALIZED,
+    removable=lambda: not this_process.binds_all(),
+)
