@@ -161,7 +161,9 @@ def test_a_tensorflow_script_keeps_to_its_parents_share(new_machine):
 )
 def test_the_options_of_jax_stay_within_the_share(options, limit, expected):
     plan = Plan((Grant("GPU 0", "GPU-0", "A", 16 * GIB, 4 * GIB, 4 * GIB),))
-    assert expected.items() <= shaped(options, plan, limit).items()
+    result = shaped({"memory_fraction_policy": "0.75+", **options}, plan, limit)
+    assert expected.items() <= result.items()
+    assert ("memory_fraction_policy" in result) == (limit is None)
 
 
 def test_a_size_is_not_a_value_of_cap():

@@ -10,6 +10,7 @@ from tfalloc_magic.frameworks.cupy import cap as cupy_cap
 from tfalloc_magic.frameworks.cupy import plugin as cupy
 from tfalloc_magic.frameworks.jax import cap as jax_cap
 from tfalloc_magic.frameworks.jax import plugin as jax
+from tfalloc_magic.frameworks.jax import pytrees
 from tfalloc_magic.frameworks.tensorflow import cap
 from tfalloc_magic.frameworks.tensorflow import plugin as tensorflow
 from tfalloc_magic.frameworks.torch import cap as torch_cap
@@ -22,6 +23,7 @@ from tfalloc_magic.transfer import plugins
 _TRANSFER_PATCHES: dict[str, Callable[[], None]] = {
     "tensorflow": tensorflow.install_patches,
     "torch": lambda: patches.install(compiled.FEATURE),
+    "jax": lambda: patches.install(pytrees.FEATURE),
 }
 
 

@@ -33,9 +33,10 @@ TORCH = [
             self.rnn, self.norm = torch.nn.GRU(4, 4), torch.nn.BatchNorm1d(4)
             self.first, self.tied = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
             self.tied.weight = self.first.weight
+            self.last = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(4, 4))
         def forward(self, x):
             x = torch.nn.functional.dropout(self.norm(self.rnn(self.first(x))[0]), 0.3)
-            return self.tied(x)
+            return self.last(self.tied(x))
     """,
     """
     model = Net().to(device)

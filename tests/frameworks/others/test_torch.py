@@ -25,6 +25,7 @@ def test_tensors_keep_their_views_gradients_and_hooks(check):
         odd = [torch.eye(2).to_sparse(), torch.tensor([1j]).conj(), torch.empty(0, 2)]
         odd += [torch.ones(2, dtype=torch.bfloat16), torch.empty(2, device="meta")]
         odd += [torch.float16, torch.device("cuda", 1), base.shape, torch.channels_last]
+        odd += [torch.nn.LazyLinear(2)]
         generator = torch.Generator().manual_seed(3); torch.rand(2, generator=generator)
         """,
         "row += 10; w.sum().backward(); print(base, row.note, w.grad, loss.item(), odd)",

@@ -12,7 +12,7 @@ BACKEND_FACTORIES = Member(_BRIDGE, "_backend_factories")
 MAKE_CLIENT = Member(_BRIDGE, "xla_client.make_c_api_client")
 """Makes a plugin's devices and their allocator, from the options that JAX's variables stand for."""
 
-PYTREES = Member("jax._src.tree_util", "_registry")
+PYTREE_REGISTRIES = Member("jax._src.tree_util", "_all_registries")
 
 
 def has_backend(platform: str | None = None) -> bool:

@@ -85,6 +85,7 @@ def shaped(options: Mapping[str, Any], plan: Plan, limit: int | None) -> dict[st
             f"XLA_PYTHON_CLIENT_ALLOCATOR={allocator} may ignore the cap, so JAX can exceed the "
             "share. Unset it before JAX starts."
         )
+    result.pop("memory_fraction_policy", None)  # JAX 0.12's default, by which the pool may grow.
     result["memory_fraction"] = min(own or 1.0, limit / total)
     result["preallocate"] = not plan.growth or options.get("preallocate", False)
     return result

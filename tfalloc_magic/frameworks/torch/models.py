@@ -1,7 +1,6 @@
 """Transfers PyTorch's modules and optimizers. One that holds a GPU's tensors is parked whole."""
 
 import io
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,35 +20,48 @@ def reduce(obj: Any) -> Reduction | None:
     if isinstance(obj, torch.jit.ScriptModule):
         return _reduce_script(obj)
     if isinstance(obj, torch.nn.Module):
-        return _parked_with(_tensors_of(obj).values(), obj, _reduce_module(obj))
+        on_gpu = _any_on_gpu(_tensors_of(obj).values())
+        if on_gpu or vars(obj).get(compat.COMPILED_CALL) or _is_parametrized(obj):
+            return _parked(obj, _reduce_module(obj)) if on_gpu else _reduce_module(obj)
     if isinstance(obj, torch.optim.Optimizer) and instances.is_transparent(type(obj)):
         # Its own pickling drops its hooks, a subclass's attributes and a scheduler's wrapper.
         reduction = instances.reduce_structure(obj)._replace(fill=_fill_optimizer)
         groups = (group["params"] for group in vars(obj).get("param_groups", ()))
-        return _parked_with(itertools.chain.from_iterable(groups), obj, reduction)
+        return _parked(obj, reduction) if any(map(_any_on_gpu, groups)) else reduction
     return None
 
 
 def _tensors_of(module: Any) -> dict[str, Any]:
-    named = (module.named_parameters, module.named_buffers)
-    return {name: tensor for each in named for name, tensor in each(remove_duplicate=False)}
+    lists = torch.nn.Module.named_parameters, torch.nn.Module.named_buffers  # Past any override.
+    return dict(pair for each in lists for pair in each(module, remove_duplicate=False))
 
 
-def _parked_with(parts: Iterable[Any], obj: Any, reduction: Reduction) -> Reduction:
-    """Marks the reduction to be parked, if one of these tensors is on a GPU."""
-    if not any(issubclass(type(part), StandIn) or tensors.is_on_gpu(part) for part in parts):
-        return reduction
-    # With another head, the object that the kernel has is replaced, and not updated on the GPU.
-    head = {"make": _make_on_gpu, "args": (reduction.make, *reduction.args)}
-    return reduction._replace(**head, flags=NEEDS_FRAMEWORK, label=Label(type(obj).__name__))  # type: ignore[arg-type]
+def _any_on_gpu(parts: Iterable[Any]) -> bool:
+    return any(issubclass(type(part), StandIn) or tensors.is_on_gpu(part) for part in parts)
+
+
+def _parked(obj: Any, reduction: Reduction) -> Reduction:
+    """Marks a reduction to be parked.
+
+    It gets another head, so that an object which the kernel has on the CPU is replaced by a parked
+    one. An update in place would take the kernel to the GPU.
+    """
+    args, label = (reduction.make, *reduction.args), Label(type(obj).__name__)
+    return reduction._replace(make=_make_on_gpu, args=args, flags=NEEDS_FRAMEWORK, label=label)
 
 
 def _make_on_gpu(make: Callable[..., Any], *args: Any) -> Any:
     return make(*args)
 
 
+def _is_parametrized(module: Any) -> bool:
+    return bool(torch.nn.utils.parametrize.is_parametrized(module))
+
+
 def _reduce_module(module: Any) -> Reduction:
     """Reduces a module as it pickles itself, but with the result of its `compile` method."""
+    if _is_parametrized(module):  # It refuses to be pickled, since its class is made for it.
+        return instances.reduce_structure(module)
     reduction = instances.reduce(module)
     if (call := vars(module).get(compat.COMPILED_CALL)) is None or reduction.fill is None:
         return reduction

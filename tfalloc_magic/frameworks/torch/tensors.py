@@ -39,7 +39,9 @@ def is_on_gpu(obj: Any) -> bool:
 def reduce(obj: Any) -> Reduction | None:
     """Returns the reduction of a tensor, a storage or a generator."""
     if isinstance(obj, torch.Tensor):
-        label = Label(type(obj).__name__, f"{tuple(obj.size())} on {obj.device}", False)
+        # Asking any other kind for its size may raise, as a lazy module's parameter does.
+        size = f"{tuple(obj.size())} " if _is_plain(obj) else ""
+        label = Label(type(obj).__name__, f"{size}on {obj.device}", False)
         reduction = _reduce_view(obj) if _is_plain(obj) else instances.reduce_by_protocol(obj)
     elif type(obj) is torch.UntypedStorage and obj.device.type in ("cpu", "cuda"):
         label, reduction = Label("storage"), _reduce_storage(obj)
