@@ -35,12 +35,14 @@ bench: $(VENV)/.has-bench
 FRAMEWORKS_PYTHON ?= $(PYTHON)
 export TFALLOC_TEST_FRAMEWORKS_PYTHON ?= $(wildcard $(CURDIR)/.venv-frameworks/bin/python)
 
-.venv-frameworks/.has-frameworks: pyproject.toml .ci/frameworks.txt | $(VENV)/bin/uv
+.venv-frameworks/.has-frameworks: pyproject.toml .ci/frameworks.txt .ci/libraries.txt | $(VENV)/bin/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(FRAMEWORKS_PYTHON) $(@D)
 	$(FRAMEWORKS_PYTHON) -m pip --python $(@D)/bin/python install --quiet --no-compile --no-deps \
 		$(shell grep ^torch .ci/frameworks.txt)
 	$(BIN)/uv pip install --quiet --native-tls --python $(@D)/bin/python \
 		--requirements pyproject.toml --requirements .ci/frameworks.txt
+	$(BIN)/uv pip install --quiet --native-tls --python $(@D)/bin/python \
+		--target $(@D)/libraries --requirements .ci/libraries.txt
 	touch $@
 
 $(VENV)/bin/uv:

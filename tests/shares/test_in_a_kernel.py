@@ -21,6 +21,19 @@ def test_a_kernel_and_its_workers_each_keep_to_their_share(new_kernel, new_machi
     assert kernel.eval("held") == {"6": 500 + 6144 - 768}
     kernel.isolated(cell, "gpu=0 mem=2GB")
     assert kernel.eval("held") == {"4": 500 + 2048 - 768}
+    split = """
+        for gpu in tf.config.list_physical_devices("GPU"):
+            parts = [tf.config.LogicalDeviceConfiguration(memory_limit=1024)] * 2
+            tf.config.set_logical_device_configuration(gpu, parts)
+    """
+    kernel.isolated(split, "gpu=0,1 mem=4GB")
+    count = f"{EMPTY}; held = len(tf.config.list_logical_devices('GPU')), footprint()"
+    kernel.isolated(count, "gpu=0,1 mem=2GB")
+    assert kernel.eval("held") == (4, {"4": 500 + (2048 - 768) // 2, "6": 500})
+    kernel.isolated("""
+        from tfalloc_magic.frameworks.tensorflow._compat import state as private
+        private.LOGICAL_DEVICES(private.context()).clear()  # TensorFlow has no call for this.
+    """)
 
     assert kernel.ok("import tensorflow as tf").stderr == ""
     assert machine.usage(6) == {}

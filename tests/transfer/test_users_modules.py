@@ -112,6 +112,17 @@ def test_a_module_that_only_a_worker_imports_sees_the_kernels_changes(nb, tmp_pa
     assert nb.eval("c.CFG.lr") == 5
 
 
+def test_an_import_that_nothing_foretold_is_named_and_spoils_nothing(nb):
+    nb.run("import extra; extra.N = 4")
+    nb.isolated(
+        "import io, sys; sys.stderr = io.StringIO(); m = __import__('ex' + 'tra')", keep=True
+    )
+    assert "Add `import extra`" in nb.worker.run("print(sys.stderr.getvalue())")
+    nb.bring_back()
+    assert nb.eval("(extra.N, m is extra)") == (4, True)
+    assert nb.quiet("import extra; print(extra.N)") == "4\n"
+
+
 def test_what_cannot_be_transferred_is_each_imports_own_and_is_named_once(nb, tmp_path):
     (tmp_path / "store.py").write_text(
         "import sqlite3\nclass Store:\n    def __init__(self): self.db = sqlite3.connect('')\n"

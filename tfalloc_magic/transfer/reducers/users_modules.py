@@ -22,6 +22,8 @@ from tfalloc_magic.transfer.reducers import instances, modules, trial
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes)
 _with_state = ContextVar("with_state", default=True)
+in_kernel: set[str] = set()
+"""In a worker: the modules of which the kernel has a state, which a fresh import lacks."""
 
 
 class _State(NamedTuple):
@@ -50,6 +52,13 @@ def reduce(module: types.ModuleType, reduce_part: trial.Reduce) -> Reduction:
     """Reduces one of the user's modules to its name and its state."""
     by_name = modules.reduce_module(module)
     if not _with_state.get():
+        return by_name
+    if module.__name__ in in_kernel and module.__name__ not in _loads:
+        left_behind.report(
+            f"A worker imported {module.__name__} in a way that its cell's code did not show. It "
+            "had the values in the file, not the notebook's, and its changes are lost. Add "
+            f"`import {module.__name__}` to that cell, and run it in a new worker."
+        )
         return by_name
     state = _State(_file_stamp(module), _reloads(module), {}, {})
     for path, owner in _namespaces(module):

@@ -28,11 +28,17 @@ def _is_notebooks(logger: logging.Logger, handler: logging.Handler) -> bool:
         return True
     if type(handler) is logging.NullHandler or package_of(home) in _SELF_INSTALLING:
         return False
+    if isinstance(handler, logging.FileHandler) or home == "logging.handlers":
+        return True
+    # A library may give its handler to the loggers of others too, which need not be installed.
+    holders = [other for other in loggers() if handler in other.handlers]
+    return logger is logging.root or not any(map(_is_librarys, holders))
+
+
+def _is_librarys(logger: logging.Logger) -> bool:
     package = package_of(logger.name)
-    is_librarys = package != "__main__" and package in sys.modules
-    if is_librarys and not modules.is_users(sys.modules[package]):
-        return isinstance(handler, logging.FileHandler) or home == "logging.handlers"
-    return True
+    is_loaded = package != "__main__" and package in sys.modules
+    return is_loaded and not modules.is_users(sys.modules[package])
 
 
 def _notebooks(logger: logging.Logger) -> list[logging.Handler]:

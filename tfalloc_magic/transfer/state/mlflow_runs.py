@@ -37,7 +37,7 @@ def _read() -> dict[str, Any]:
     _shared_runs.update(state["runs"])
     for name, options in _AUTOLOG().items():
         if not options.get("globally_configured"):  # `mlflow.autolog()` will do that one again.
-            state[f"autolog {name}"] = dict(options)
+            state[f"{'no-' if options.get('disable') else ''}autolog {name}"] = dict(options)
     return {key: value for key, value in state.items() if value}
 
 
@@ -50,7 +50,7 @@ def _write(key: str, value: Any) -> None:
     elif key == "runs":
         _open_runs()[:] = [mlflow.ActiveRun(mlflow.get_run(run)) for run in value or ()]
     elif value:
-        name = key.removeprefix("autolog ")
+        name = key.partition(" ")[2]
         library = _LIBRARIES().get(name, name)
         if name == _ALL or is_imported(library):
             _autolog(name, value)

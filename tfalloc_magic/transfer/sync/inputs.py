@@ -7,7 +7,8 @@ from typing import Any
 
 from tfalloc_magic.transfer import analysis
 from tfalloc_magic.transfer.plugins import PLUGINS
-from tfalloc_magic.transfer.reducers import modules
+from tfalloc_magic.transfer.records import package_of
+from tfalloc_magic.transfer.reducers import modules, users_modules
 from tfalloc_magic.transfer.state import (
     carried,
     mlflow_runs,
@@ -51,6 +52,8 @@ def visit_carried(
         scanner.reads.update(cell.names_used())
     named = {*imports, *analysis.imports_among(scanner.words)}
     packages = scanner.packages(named)
+    first = notebook_imports.needed_first(lambda: packages)
+    packages |= set(map(package_of, first))
     objects = carried.settings(namespace, lambda: not all(map(modules.is_always_there, packages)))
     objects |= carried.users_modules(named)
     if any(map(carried.is_users_package, packages)):
@@ -96,7 +99,9 @@ def describe(
     first += notebook_imports.needed_first(lambda: scanner.packages(imports))
     if (unnamed := mlflow_runs.libraries_needed(state)) and scanner.may_use_framework(imports):
         first += unnamed
-    return Inputs(keys, new_keys(registered), first, state, list(setup_cells.cells))
+    users = carried.users_modules(carried.known_to(modules.main_namespace()))
+    names = [key.removeprefix(carried.MODULE) for key in users]
+    return Inputs(keys, new_keys(registered), first, state, list(setup_cells.cells), names)
 
 
 def _in_building_order(scanner: ChangeScanner, variables: dict[str, Entry]) -> dict[str, Entry]:
@@ -138,6 +143,7 @@ def load(
 
     process_state.restore(inputs.state)
     setup_cells.put_in_force(inputs.setup_cells)
+    users_modules.in_kernel.update(inputs.users_modules)
     has_work = waiting or inputs.registered or inputs.modules or setup_cells.pending()
     with process_state.undoing_changes() if has_work else nullcontext():
         with notebook_imports.muted(sys.stdout):

@@ -41,6 +41,8 @@ class Inputs(NamedTuple):
     """Those to import first."""
     state: State
     setup_cells: list[SetupCell]
+    users_modules: list[str]
+    """The user's modules of which the sender has a state, whether or not that is sent."""
 
 
 class CellInputs(NamedTuple):

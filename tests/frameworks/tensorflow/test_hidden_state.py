@@ -1,0 +1,62 @@
+"""What TensorFlow and Keras keep outside any variable: registrations, and what a trace froze."""
+
+import pytest
+
+from tests.frameworks.tensorflow.cells import apart, assert_same
+from tests.transfer.notebook import Failed
+
+pytestmark = pytest.mark.core
+
+
+def test_dispatch_that_the_notebook_has_registered(tf_nb):
+    assert_same(
+        tf_nb,
+        """
+        class Masked(tf.experimental.ExtensionType):
+            values: tf.Tensor
+        @tf.experimental.dispatch_for_api(tf.stack)
+        def stack(values: list[Masked], axis=0):
+            return "stacked"
+        @tf.experimental.dispatch_for_unary_elementwise_apis(Masked)
+        def unary(function, x):
+            return Masked(function(x.values))
+        ---
+        print(tf.stack([Masked([1])]), tf.abs(Masked([-1])).values)
+        tf.experimental.unregister_dispatch_for(stack)
+        ---
+        try:
+            tf.stack([Masked([1])])
+        except ValueError:
+            print("unregistered", tf.abs(Masked([-2])).values)
+        """.replace("list[Masked]", "__import__('typing').List[Masked]"),
+    )
+
+
+def test_a_model_that_is_traced_again_with_other_values_is_named(tf_nb):
+    trips = apart(
+        tf_nb,
+        """
+        scale, x = 1.0, np.ones((2, 1), "f")
+        def loss(y, predicted): return scale * tf.reduce_mean((y - predicted) ** 2)
+        D = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)], name="D")
+        D.compile("sgd", loss); D.train_on_batch(x, x)
+        ---
+        D.train_on_batch(x, x); D.layers[0].trainable = False; scale = 100.0
+        ---
+        D.train_on_batch(x, x); scale = 5.0
+        ---
+        D.compile("sgd", loss); D.train_on_batch(x, x)
+        """,
+    )
+    assert [bool(trip.said) for trip in trips] == [False, False, True, False]
+    assert "model 'D'" in trips[2].said and "`trainable`, scale since" in trips[2].said
+
+
+def test_a_tensor_in_the_kernel_is_immutable(tf_nb):
+    tf_nb.quiet("losses = [tf.constant(1.), tf.constant(2.)]; t = tf.ones((2, 3))")
+    tf_nb.run("total = losses[0]; total += losses[1]; alias = t; t *= 2")
+    assert tf_nb.eval("[float(x) for x in (losses[0], total, alias[0, 0])]") == [1, 3, 1]
+    assert tf_nb.eval("(t.shape.as_list(), t.shape.rank, t.shape)") == ([2, 3], 2, (2, 3))
+    with pytest.raises(Failed, match="read-only"):
+        tf_nb.run("alias[0, 0] = 5")
+    assert tf_nb.quiet("print(tf.is_tensor(total), int(tf.reduce_sum(t)))") == "True 12\n"
