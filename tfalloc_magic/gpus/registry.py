@@ -207,6 +207,8 @@ def address(name: str) -> str:
 
 def bind(name: str) -> socket.socket | None:
     """Returns a socket with this name, or `None` if another socket has it."""
+    if not hasattr(socket, "AF_UNIX"):  # On Windows the registry stays empty.
+        return socket.socket()
     bound = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     _sockets.add(bound)
     try:

@@ -1,5 +1,6 @@
 """Spreads the workers that share an allocation over its nodes and its GPUs."""
 
+import math
 import os
 import threading
 from collections import Counter
@@ -44,6 +45,8 @@ def emptiest_gpus(settings: Settings, count: int) -> Iterator[Settings]:
             )
             room = {uuid: room.size for uuid, room in machine.rooms().items()}
             offered = candidates(GpuChoice("auto", count=count), machine.snapshot, machine.mask)
+            large = [card for card in offered if (card.total or math.inf) >= (settings.mem or 0)]
+            offered = large if len(large) >= count else offered  # The planner then says why not.
             ranked = sorted(offered, key=lambda card: (taken[card.uuid], -room.get(card.uuid, 0)))
             uuids = tuple(card.uuid for card in ranked[:count])
             for uuid in uuids:
