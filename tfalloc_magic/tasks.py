@@ -27,7 +27,7 @@ from tfalloc_magic.workers.sweep import Sweep, cancel_sweeps
 P = ParamSpec("P")
 R = TypeVar("R")
 
-lifecycle.register()
+lifecycle.prepare_caller()
 
 
 def _read(keywords: dict[str, object], where: str) -> Settings:

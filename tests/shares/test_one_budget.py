@@ -82,6 +82,25 @@ def test_programs_draw_on_the_unused_part(new_machine):
     assert (beside, alone, left_over) == (4096 - 1500 - 900 - 768, 4096 - 768, [])
 
 
+def test_forks_share_one_reservation_and_a_program_can_queue(new_machine):
+    source = """
+        import multiprocessing
+        from tfalloc_magic.gpus import registry
+        tfalloc("mem=6GB cap=all wait=3m")
+        def limit(mib): return toy.take(mib)
+        pools = [multiprocessing.get_context("fork").Pool(1) for _ in range(3)]
+        tell([pool.apply(limit, [1400]) for pool in pools])
+        tell(sorted(r.size >> 20 for r in registry.read()[1] if r.owner))
+        late = start(1); tell(late.stderr.readline())
+        for pool in pools: pool.terminate(); pool.join()
+        tell(int(late.communicate()[0]) >= 6144 - 2 * 1900 - 768)
+    """
+    told = run(TOY + START + textwrap.dedent(source), new_machine("8192").env).told
+    limits, borrowed, waiting, has_started = told
+    assert limits == [6144 - n * 1900 - 768 for n in range(3)] and borrowed == [6144]
+    assert waiting.startswith("tfalloc: Waiting, since the share of 6 GiB") and has_started
+
+
 def test_a_default_share_reaches_programs_before_any_gpu_is_chosen(new_machine):
     source = """
         this_process.apply_defaults()

@@ -20,12 +20,6 @@ from tfalloc_magic.imports import after_import, is_imported
 from tfalloc_magic.shares import frameworks
 from tfalloc_magic.transfer import plugins
 
-_TRANSFER_PATCHES: dict[str, Callable[[], None]] = {
-    "tensorflow": tensorflow.install_patches,
-    "torch": lambda: patches.install(compiled.FEATURE),
-    "jax": lambda: patches.install(pytrees.FEATURE),
-}
-
 
 def register() -> None:
     """Tells `shares` and `transfer` about every framework. Each entry point calls it first."""
@@ -35,14 +29,24 @@ def register() -> None:
         plugins.register(framework.PLUGIN)
 
 
-def prepare_kernel() -> None:
-    """Registers the frameworks, and patches each for transfer as soon as it is imported."""
+def prepare_caller() -> None:
+    """Registers the frameworks, and records what PyTorch and JAX could not be asked for later."""
     register()
-    for name, install in _TRANSFER_PATCHES.items():
-        if is_imported(name):
-            install()
-        else:
-            after_import(name, "transfer", install)
+    _when_imported("torch", lambda: patches.install(compiled.FEATURE))
+    _when_imported("jax", lambda: patches.install(pytrees.FEATURE))
+
+
+def prepare_kernel() -> None:
+    """Does what `prepare_caller` does, and patches TensorFlow for transfer too."""
+    prepare_caller()
+    _when_imported("tensorflow", tensorflow.install_patches)
+
+
+def _when_imported(module: str, install: Callable[[], None]) -> None:
+    if is_imported(module):
+        install()
+    else:
+        after_import(module, "transfer", install)
 
 
 def prepare_template() -> None:
