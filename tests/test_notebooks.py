@@ -29,7 +29,8 @@ def test_models(tmp_path):
 
 def test_shared_server(tmp_path):
     text, _ = text_and_images(execute("shared-server", tmp_path))
-    assert "step 499" in text and "step 494" not in text and "Lines in the log: 5" in text
+    assert "step 99" in text and "step 94" not in text and "Lines in the log: 5" in text
+    assert "loss 0.000000" not in text
 
 
 def test_sweep(tmp_path):

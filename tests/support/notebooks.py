@@ -7,7 +7,7 @@ def text_and_images(outputs):
     """Returns what a notebook printed and how many images it drew, if it ran without a fault."""
     assert not [output for output in outputs if output["output_type"] == "error"]
     text = "".join("".join(output.get("text", "")) for output in outputs)  # It may be in lines.
-    assert "did not come back" not in text
+    assert not re.search("did not come back|Warning|WARNING", text), text
     return text, sum("image/png" in output.get("data", {}) for output in outputs)
 
 
