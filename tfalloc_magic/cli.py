@@ -23,6 +23,9 @@ def _parser() -> argparse.ArgumentParser:
     status = commands.add_parser("status", help="show the GPUs, and who holds their memory")
     status.add_argument("--json", action="store_true", help="print JSON")
     status.add_argument("--watch", action="store_true", help="keep refreshing")
+    status.add_argument(
+        "--by-user", action="store_true", help="show what each user holds, and how much is idle"
+    )
     commands.add_parser("run", help="run a script within a share of a GPU")
     commands.add_parser("doctor", help="find out why TensorFlow does not see the GPU")
     return parser
@@ -76,7 +79,7 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     from tfalloc_magic.monitor.terminal import status
 
-    return status(options.watch, options.json)
+    return status(options.watch, options.json, options.by_user)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,101 +1,100 @@
 /** Does what the sidebar's buttons ask for. */
 
 import { JupyterFrontEnd } from '@jupyterlab/application';
-import { Dialog, showDialog, showErrorMessage } from '@jupyterlab/apputils';
+import { showErrorMessage } from '@jupyterlab/apputils';
 
+import { choose } from './dialog';
 import { Monitor } from './monitor';
-import { IKernel, IProcess, IStop } from './view';
+import { IButton, IOwner, ISession } from './view';
 
-/** How far a click on Suspend has come, and the words for that. */
-export interface ISuspension {
+/** How far a click has come, and the words for that. */
+export interface IProgress {
   state: 'under-way' | 'done' | 'refused';
   text: string;
+  action: string;
 }
 
 const DONE_SHOWN_MS = 10000;
+/** The actions that can lose nothing, so that the server need not be asked first. */
+const HARMLESS = ['suspend', 'give-up'];
+/** The actions that stay on offer while another is under way, since that one may be stuck. */
+const FORCEFUL = ['stop', 'shutdown'];
 
 export class Actions {
-  /** The clicks on Suspend that are still on show, by the owner's key. */
-  readonly suspensions = new Map<string, ISuspension>();
+  /** The clicks that are still on show, by the owner's key. */
+  readonly progress = new Map<string, IProgress>();
+
+  /** Each owner's latest click. An earlier one that it has overtaken says nothing more. */
+  private readonly latest = new Map<string, object>();
 
   constructor(
     private readonly app: JupyterFrontEnd,
     private readonly monitor: Monitor
   ) {}
 
-  /** Opens the kernel's notebook or console. */
-  open({ path, type }: IKernel): Promise<void> {
-    const command = type === 'console' ? 'console:open' : 'docmanager:open';
-    return this.attempt('Could not open it', () => this.app.commands.execute(command, { path }));
-  }
-
-  /** Ends a worker or another child of a kernel, after a confirmation. */
-  async stop(process: IProcess, { question, warning }: IStop): Promise<void> {
-    if (await confirm(question, warning, 'Stop')) {
-      await this.attempt('Could not stop it', () => this.monitor.api.act('stop', process));
-    }
-  }
-
-  /** Releases a kept worker. That needs a confirmation only if it would end work. */
-  async release(process: IProcess, warning: string | null): Promise<void> {
-    if (!warning || (await confirm('Release this worker?', warning, 'Release'))) {
-      await this.attempt('Could not release it', () => this.monitor.api.act('release', process));
+  /** Opens a notebook or a console. */
+  async open({ path, type }: ISession): Promise<void> {
+    try {
+      await this.app.commands.execute(type === 'console' ? 'console:open' : 'docmanager:open', { path });
+    } catch (error) {
+      const { message, response } = error as Error & { response?: Response };
+      const gone = `${path} has been moved or deleted. Its kernel is still running.`;
+      void showErrorMessage('Could not open it', response?.status === 404 ? gone : message);
     }
   }
 
   /**
-   * Suspends a kernel or its kept worker. The outcome can come a minute later, while the user is
-   * typing, so it is shown in the sidebar and not in a dialog.
+   * Carries out a button's action, or the gentler one that the user picks in its dialog. The
+   * outcome can come a minute later, while the user is typing, so it is shown in the sidebar.
    */
-  async suspend(owner: string, process: IProcess): Promise<void> {
-    this.showSuspension(owner, { state: 'under-way', text: 'Suspending…' });
+  async press(owner: IOwner, button: IButton): Promise<void> {
+    const click = {};
+    this.latest.set(owner.key, click);
+    const isLatest = () => this.latest.get(owner.key) === click;
+    const show = (state: IProgress['state'], text: string | null) =>
+      isLatest() && this.show(owner.key, text ? { state, text, action: button.action } : null);
     try {
-      const done: ISuspension = { state: 'done', text: await this.monitor.api.suspend(process) };
-      this.showSuspension(owner, done);
-      setTimeout(() => this.suspensions.get(owner) === done && this.dismiss(owner), DONE_SHOWN_MS);
+      if (!HARMLESS.includes(button.action)) {
+        show('under-way', 'Checking what that would end…');
+        const dialog = await this.monitor.api.preview(button);
+        show('done', null);
+        const chosen = isLatest() && (dialog ? await choose(dialog) : button);
+        if (!chosen) {
+          return;
+        }
+        // A release that is chosen in place of a stop has losses of its own to confirm.
+        if (chosen.action === 'release' && button.action !== 'release') {
+          return this.press(owner, chosen);
+        }
+        button = chosen;
+      }
+      show('under-way', button.progress);
+      show('done', await (button.action === 'shutdown' ? this.shutDown(owner) : this.monitor.api.act(button)));
+      setTimeout(() => show('done', null), DONE_SHOWN_MS);
     } catch (error) {
-      this.showSuspension(owner, { state: 'refused', text: (error as Error).message });
+      show('refused', (error as Error).message);
     }
     this.monitor.refresh();
   }
 
-  /** Removes the outcome of a click on Suspend. */
-  dismiss(owner: string): void {
-    this.suspensions.delete(owner);
+  /** Returns whether a button must wait for the click that is under way. */
+  waits(owner: string, { action }: IButton): boolean {
+    const progress = this.progress.get(owner);
+    return progress?.state === 'under-way' && (progress.action === action || !FORCEFUL.includes(action));
+  }
+
+  /** Shows how a click stands, or with null no longer. */
+  show(owner: string, progress: IProgress | null): void {
+    void (progress ? this.progress.set(owner, progress) : this.progress.delete(owner));
     this.monitor.changed.emit();
   }
 
-  private showSuspension(owner: string, suspension: ISuspension): void {
-    this.suspensions.set(owner, suspension);
-    this.monitor.changed.emit();
+  /** Shuts a kernel down through a session, so that an open notebook learns of it at once. */
+  private async shutDown({ kernel }: IOwner): Promise<null> {
+    const { sessions, kernels } = this.app.serviceManager;
+    await sessions.refreshRunning();
+    const session = [...sessions.running()].find(model => model.kernel?.id === kernel!.id);
+    await (session ? sessions.shutdown(session.id) : kernels.shutdown(kernel!.id));
+    return null;
   }
-
-  /** Shuts a kernel down after a confirmation, through its session so that this closes too. */
-  async shutDown(kernel: IKernel, name: string): Promise<void> {
-    const body = `The kernel of ${name} and its workers will end, and all its variables are lost.`;
-    if (await confirm('Shut down this kernel?', body, 'Shut Down')) {
-      const { sessions, kernels } = this.app.serviceManager;
-      await this.attempt('Could not shut it down', async () => {
-        await sessions.refreshRunning();
-        const session = [...sessions.running()].find(model => model.kernel?.id === kernel.id);
-        await (session ? sessions.shutdown(session.id) : kernels.shutdown(kernel.id));
-      });
-    }
-  }
-
-  /** Runs an action, shows its failure under `title`, and refreshes the sidebar. */
-  private async attempt(title: string, action: () => Promise<unknown>): Promise<void> {
-    try {
-      await action();
-    } catch (error) {
-      void showErrorMessage(title, (error as Error).message);
-    }
-    this.monitor.refresh();
-  }
-}
-
-/** Asks the user. Cancel is the default, so a stray Enter destroys nothing. */
-async function confirm(title: string, body: string, label: string): Promise<boolean> {
-  const buttons = [Dialog.cancelButton(), Dialog.warnButton({ label })];
-  return (await showDialog({ title, body, buttons, defaultButton: 0 })).button.accept;
 }

@@ -3,7 +3,7 @@
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
 
-import { IProcess, ISnapshot } from './view';
+import { IButton, IDialog, ISnapshot } from './view';
 
 /** Longer than the server waits for the driver, so that its own explanation arrives first. */
 const TIMEOUT_MS = 15000;
@@ -15,22 +15,26 @@ export class Api {
   async snapshot(): Promise<ISnapshot> {
     const snapshot: ISnapshot = await (await this.request('snapshot', {})).json();
     // After an upgrade, a server that is still running serves the new sidebar with its old routes.
-    if (!snapshot.view) {
+    if (!snapshot.view?.users) {
       throw new Error('The server extension is older than the sidebar. Restart Jupyter.');
     }
     return snapshot;
   }
 
-  /** Stops a process, or releases a kept worker. */
-  async act(action: 'stop' | 'release', process: IProcess): Promise<void> {
-    await this.request(action, { method: 'POST', body: JSON.stringify(process) });
+  /** Returns the dialog that must come before an action, or null if that would lose nothing. */
+  async preview({ action, process }: IButton): Promise<IDialog | null> {
+    return (await (await this.post('preview', { action, ...process })).json()).dialog;
   }
 
-  /** Suspends the process's kernel, and returns the line to show. */
-  async suspend(process: IProcess): Promise<string> {
-    // Moving a large GPU's memory takes a minute or more, so the server decides when to give up.
-    const init = { method: 'POST', body: JSON.stringify(process), signal: null };
-    return (await (await this.request('suspend', init)).json()).message;
+  /** Carries out an action, and returns the line to show if there is one. */
+  async act({ action, process }: IButton): Promise<string | null> {
+    const response = await this.post(action, { ...process, wait: true });
+    return response.status === 204 ? null : (await response.json()).message;
+  }
+
+  /** Moving a large GPU's memory takes a minute or more, so the server decides when to give up. */
+  private post(route: string, body: object): Promise<Response> {
+    return this.request(route, { method: 'POST', body: JSON.stringify(body), signal: null });
   }
 
   /** Returns a successful response, and turns every failure into an explanation. */

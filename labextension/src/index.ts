@@ -27,7 +27,11 @@ function activate(
   app.shell.add(sidebar, 'left', { rank: 250 });
   restorer?.add(sidebar, sidebar.id);
 
-  const show = () => app.shell.activateById(sidebar.id);
+  const show = () => {
+    app.shell.activateById(sidebar.id);
+    // The palette closes after the command, and gives the focus back to where it was before.
+    requestAnimationFrame(() => requestAnimationFrame(() => sidebar.activate()));
+  };
   app.commands.addCommand(SHOW, { label: 'Show GPU Monitor', execute: show });
   palette?.addItem({ command: SHOW, category: 'GPU' });
 

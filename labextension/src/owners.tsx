@@ -3,71 +3,102 @@
 import { LabIcon, closeIcon, stopIcon } from '@jupyterlab/ui-components';
 import * as React from 'react';
 
-import { Actions, ISuspension } from './actions';
+import { Actions, IProgress } from './actions';
 import { pauseIcon, powerIcon } from './icons';
-import { Text } from './text';
-import { IHolding, IOwner, IPlace } from './view';
+import { Name, Text } from './text';
+import { IButton, IHolding, IOwner, IPlace, ISession, IUser } from './view';
+
+/** The actions that are drawn as an icon at the end of a line. The others get words, below it. */
+const ICONS: Record<string, LabIcon> = { suspend: pauseIcon, shutdown: powerIcon, stop: stopIcon };
+
+/** A longer name gets the whole line, and the total goes below it. */
+const MAX_NAME_BESIDE_TOTAL = 14;
+
+type Draw = (button: IButton) => JSX.Element;
 
 /** An owner's line, with its holdings below. `current` marks the notebook in front. */
 export function Owner(props: { owner: IOwner; current: boolean; actions: Actions }): JSX.Element {
   const { owner, current, actions } = props;
-  const { key, kernel, name, suspend } = owner;
-  const suspension = actions.suspensions.get(key);
+  const { key, name, folder, user } = owner;
+  const [session, ...sharers] = owner.sessions;
+  const progress = actions.progress.get(key);
   const item = React.useRef<HTMLLIElement>(null);
-  // Suspend and Dismiss vanish when pressed, which would send the keyboard to the top of the page.
-  const keepFocus = () => item.current?.focus();
+  const total = owner.total && <Text className="tfa-total" of={owner.total} />;
+  const isLong = name.text.length > MAX_NAME_BESIDE_TOTAL;
+
+  const draw: Draw = button => {
+    const { action, text, tooltip } = button;
+    const icon = ICONS[action];
+    // Not `disabled`, which would take the keyboard's focus away.
+    const waits = actions.waits(key, button);
+    return (
+      <button
+        key={action}
+        className={`${icon ? 'tfa-button' : 'tfa-worded'} tfa-${action}`}
+        title={tooltip}
+        aria-label={icon && tooltip}
+        aria-disabled={waits || undefined}
+        onClick={() => {
+          if (!waits) {
+            // The button may be gone afterwards, which would send the keyboard to the page's top.
+            item.current?.focus();
+            void actions.press(owner, button);
+          }
+        }}
+      >
+        {icon ? <icon.react tag="span" width="16px" height="16px" /> : text}
+      </button>
+    );
+  };
+  const link = (to: ISession, text: string, className: string) => (
+    <button className={`tfa-link ${className}`} title={`Open ${to.path}`} onClick={() => void actions.open(to)}>
+      <Name text={text} />
+    </button>
+  );
+
   return (
     <li className="tfa-owner" aria-current={current || undefined} ref={item} tabIndex={-1}>
       <div className="tfa-line">
         <span className="tfa-dot" style={{ color: owner.colour }} />
-        {kernel?.path ? (
-          <button
-            className="tfa-name tfa-breaks"
-            title={`Open ${name.tooltip}`}
-            onClick={() => void actions.open(kernel)}
-          >
-            {breakable(name.text)}
-          </button>
+        {session?.path ? (
+          link(session, name.text, 'tfa-name')
         ) : (
-          <Text className="tfa-name tfa-clip" of={name} />
+          <Name className="tfa-name" text={name.text} tooltip={name.tooltip} />
         )}
-        <span className="tfa-aside tfa-clip tfa-muted">{owner.aside}</span>
-        {owner.total && <Text className="tfa-total" of={owner.total} />}
-        {suspend && suspension?.state !== 'under-way' && (
-          <IconButton
-            icon={pauseIcon}
-            className="tfa-harmless"
-            label={`Suspend ${name.text}: free its GPU memory, and keep its variables`}
-            onClick={() => {
-              keepFocus();
-              void actions.suspend(key, suspend);
-            }}
-          />
-        )}
-        {kernel && (
-          <IconButton
-            icon={powerIcon}
-            label={`Shut down the kernel of ${name.text}`}
-            onClick={() => void actions.shutDown(kernel, name.text)}
-          />
-        )}
+        <span className="tfa-grow" />
+        {!isLong && total}
+        {owner.buttons.map(draw)}
       </div>
+      {(user || folder || (isLong && total)) && (
+        <div className="tfa-line tfa-below">
+          {user && <Name className="tfa-muted tfa-user" text={user} tooltip={user} />}
+          {folder && <Name className="tfa-muted" text={`${folder}/`} tooltip={name.tooltip} />}
+          <span className="tfa-grow" />
+          {isLong && total}
+        </div>
+      )}
+      {sharers.map(sharer => (
+        <div className="tfa-line tfa-below" key={sharer.path}>
+          <span className="tfa-muted">shared with</span>
+          {link(sharer, sharer.name, '')}
+        </div>
+      ))}
       <ul>
         {owner.holdings.map((holding, index) => (
           // A key that follows the process keeps the focus on its buttons. One pid may have
-          // several of the other rows.
+          // several places in the queue.
           <Holding
-            key={holding.state === 'held' ? `${holding.process.pid} ${holding.place}` : index}
-            {...{ holding, owner, actions }}
+            key={`${holding.process.pid} ${holding.state === 'held' || index}`}
+            {...{ holding, owner, draw }}
           />
         ))}
       </ul>
-      {suspension && (
-        <Suspension
-          {...suspension}
+      {progress && (
+        <Progress
+          {...progress}
           onDismiss={() => {
-            keepFocus();
-            actions.dismiss(key);
+            item.current?.focus();
+            actions.show(key, null);
           }}
         />
       )}
@@ -75,71 +106,45 @@ export function Owner(props: { owner: IOwner; current: boolean; actions: Actions
   );
 }
 
-/** Says that a click on Suspend is being carried out, or what came of it. */
-function Suspension(props: ISuspension & { onDismiss: () => void }): JSX.Element {
-  const { state, text, onDismiss } = props;
+/** Says that a click is being carried out, or what came of it. */
+function Progress({ state, text, onDismiss }: IProgress & { onDismiss: () => void }): JSX.Element {
   return (
-    <div className={`tfa-line tfa-suspension tfa-is-${state}`}>
+    <div className={`tfa-line tfa-progress tfa-is-${state}`}>
       <span className="tfa-grow tfa-breaks" role={state === 'refused' ? 'alert' : 'status'}>
         {text}
       </span>
       {state !== 'under-way' && (
-        <IconButton icon={closeIcon} className="tfa-harmless" label="Dismiss" onClick={onDismiss} />
+        <button className="tfa-button" title="Dismiss" aria-label="Dismiss" onClick={onDismiss}>
+          <closeIcon.react tag="span" width="16px" height="16px" />
+        </button>
       )}
     </div>
   );
 }
 
-/** Lets a long name wrap at its punctuation, since the end is often what tells two apart. */
-function breakable(name: string): JSX.Element[] {
-  return name.split(/(?=[._])/).map((part, index) => (
-    <React.Fragment key={index}>
-      {part}
-      <wbr />
-    </React.Fragment>
-  ));
-}
-
-/** One process in one place: its figure, its details, and a kept worker's countdown. */
-function Holding(props: { holding: IHolding; owner: IOwner; actions: Actions }): JSX.Element {
-  const { holding, owner, actions } = props;
-  const { process, stop } = holding;
+/** One process: its figure, its details, and a kept worker's countdown. */
+function Holding(props: { holding: IHolding; owner: IOwner; draw: Draw }): JSX.Element {
+  const { holding, owner, draw } = props;
+  const icons = holding.buttons.filter(button => ICONS[button.action]);
+  const worded = holding.buttons.filter(button => !ICONS[button.action]);
   return (
     <li className="tfa-holding">
       <div className="tfa-line" hidden={owner.lone}>
-        <Text className="tfa-grow tfa-clip" of={holding.label} />
+        <Name className="tfa-grow" {...holding.label} />
         <Text className={`tfa-figure tfa-is-${holding.state}`} of={holding.figure} />
-        {stop ? (
-          <IconButton
-            icon={stopIcon}
-            label={stop.label}
-            onClick={() => void actions.stop(process, stop)}
-          />
-        ) : (
-          owner.kernel && <span className="tfa-no-button" />
-        )}
+        {icons.length ? icons.map(draw) : owner.kernel && <span className="tfa-no-button" />}
       </div>
       <div className="tfa-line tfa-muted tfa-wrap">
-        <span>{holding.details}</span>
-        {holding.idle && (
-          <span className="tfa-idle" title="It holds GPU memory while its kernel runs nothing">
-            {holding.idle}
-          </span>
-        )}
+        <Text className="tfa-breaks" of={holding.details} />
+        {holding.idle && <Text className="tfa-idle" of={holding.idle} />}
       </div>
-      {holding.note && <div className="tfa-muted tfa-breaks">{holding.note}</div>}
-      {(holding.countdown || holding.releasable) && (
-        <div className="tfa-line tfa-wrap tfa-kept">
+      {holding.note && (
+        <div className={`tfa-muted tfa-breaks ${holding.overShare ? 'tfa-is-over' : ''}`}>{holding.note}</div>
+      )}
+      {(holding.countdown || worded.length > 0) && (
+        <div className="tfa-line tfa-wrap tfa-offers">
           <span className="tfa-grow tfa-muted">{holding.countdown}</span>
-          {holding.releasable && (
-            <button
-              className="tfa-release"
-              title="Its values go back to the notebook first"
-              onClick={() => void actions.release(process, holding.releaseWarning)}
-            >
-              Release now
-            </button>
-          )}
+          {worded.map(draw)}
         </div>
       )}
     </li>
@@ -152,24 +157,26 @@ export function Unattributed({ place }: { place: IPlace }): JSX.Element {
     <li className="tfa-owner" title="The driver counts this memory as used, and names no process">
       <div className="tfa-line">
         <span className="tfa-dot tfa-unattributed" />
-        <span className="tfa-name tfa-clip">Unattributed</span>
-        <span className="tfa-aside tfa-clip tfa-muted">{place.label}</span>
+        <span className="tfa-name tfa-clip">{place.remainder}</span>
+        <span className="tfa-grow tfa-muted">{place.label}</span>
         <span className="tfa-total">{place.unattributed}</span>
       </div>
     </li>
   );
 }
 
-function IconButton(props: {
-  icon: LabIcon;
-  label: string;
-  className?: string;
-  onClick: () => void;
-}): JSX.Element {
-  const { icon, label, className = '', onClick } = props;
+/** One user's totals. They are only information, so there are no buttons. */
+export function User({ user }: { user: IUser }): JSX.Element {
   return (
-    <button className={`tfa-button ${className}`} title={label} aria-label={label} onClick={onClick}>
-      <icon.react tag="span" width="16px" height="16px" />
-    </button>
+    <li className="tfa-totals">
+      <div className="tfa-line">
+        <Name className="tfa-name tfa-grow" text={user.name} tooltip={user.name} />
+        <span className="tfa-total">{user.total}</span>
+      </div>
+      <div className="tfa-line tfa-muted tfa-wrap">
+        <span className="tfa-breaks">{user.details}</span>
+        {user.idle && <Text className="tfa-idle" of={user.idle} />}
+      </div>
+    </li>
   );
 }

@@ -7,7 +7,7 @@ import * as React from 'react';
 import { Actions } from './actions';
 import { gpuIcon } from './icons';
 import { Monitor } from './monitor';
-import { Owner, Unattributed } from './owners';
+import { Owner, Unattributed, User } from './owners';
 import { Place } from './places';
 import { IOwner, ISnapshot } from './view';
 
@@ -15,6 +15,8 @@ import { IOwner, ISnapshot } from './view';
 const MAX_FULL_SIZE_PLACES = 2;
 /** Beyond this many, they would push the notebooks out of sight, so they come last. */
 const MAX_LEADING_PLACES = 4;
+
+const { compare } = new Intl.Collator(undefined, { numeric: true });
 
 export class Sidebar extends ReactWidget {
   constructor(
@@ -45,7 +47,9 @@ export class Sidebar extends ReactWidget {
   }
 
   protected override onActivateRequest(): void {
-    this.node.focus();
+    if (!this.node.contains(document.activeElement)) {
+      this.node.focus();
+    }
   }
 
   render(): JSX.Element {
@@ -64,7 +68,7 @@ export class Sidebar extends ReactWidget {
 
   /** Draws the places, this server's notebooks, the other owners and the notices. */
   private renderSections(snapshot: ISnapshot): JSX.Element {
-    const { places } = snapshot.view;
+    const { places, users } = snapshot.view;
     const owners = [...snapshot.view.owners].sort(byName);
     const { history, currentKernel, problem } = this.monitor;
     const hasGpus = snapshot.cards.length > 0;
@@ -114,6 +118,15 @@ export class Sidebar extends ReactWidget {
             </ul>
           </Section>
         )}
+        {users.length > 0 && (
+          <Section title="Users">
+            <ul>
+              {users.map(user => (
+                <User key={user.name} user={user} />
+              ))}
+            </ul>
+          </Section>
+        )}
         {places.length > MAX_LEADING_PLACES && placesSection}
         {hasGpus && notices}
       </div>
@@ -126,7 +139,7 @@ export class Sidebar extends ReactWidget {
  * the pointer.
  */
 function byName(a: IOwner, b: IOwner): number {
-  return a.name.text.localeCompare(b.name.text) || a.key.localeCompare(b.key);
+  return compare(a.name.text, b.name.text) || compare(a.folder, b.folder) || compare(a.key, b.key);
 }
 
 /** A part of the sidebar that folds away. */

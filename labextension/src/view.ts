@@ -9,9 +9,9 @@ export interface IText {
   tooltip: string | null;
 }
 
-/** One of this server's kernels. The path and the type are its session's. */
-export interface IKernel {
-  id: string;
+/** A notebook or console that uses a kernel. */
+export interface ISession {
+  name: string;
   path: string | null;
   type: string | null;
 }
@@ -39,6 +39,8 @@ export interface IPlace {
   free: string | null;
   /** The memory that is no process's, if there is enough of it to list. */
   unattributed: string | null;
+  /** What that memory is called. */
+  remainder: string;
   /** The bar, from left to right. */
   segments: { kind: string; percent: number; colour: string; tooltip: string }[];
   /** Null for the host. */
@@ -46,51 +48,69 @@ export interface IPlace {
   sample: ISample;
 }
 
-/** The label of a Stop button, and the words of the dialog that asks for confirmation. */
-export interface IStop {
-  label: string;
-  question: string;
-  warning: string;
+/** An action on a process, in the sidebar or in a dialog. */
+export interface IButton {
+  /** The name of its route, except for `shutdown`, which is Jupyter's own. */
+  action: string;
+  process: IProcess;
+  text: string;
+  tooltip: string;
+  /** What to show while it is under way. */
+  progress: string;
 }
 
-/** What one process holds, has reserved, waits for or will need to resume, in one place. */
+/** What an action would end. The last choice is that action, and any others are gentler. */
+export interface IDialog {
+  title: string;
+  paragraphs: { text: string; items: string[] }[];
+  choices: IButton[];
+}
+
+/** What one process holds, has reserved, waits for or will need to resume, on all of its GPUs. */
 export interface IHolding {
   process: IProcess;
-  place: string;
-  state: 'held' | 'reserved' | 'waiting' | 'suspended';
+  state: 'held' | 'reserved' | 'waiting' | 'suspended' | 'slurm';
   label: IText;
   figure: IText;
-  details: string;
-  /** The mark of a process that holds GPU memory while its kernel runs nothing. */
-  idle: string | null;
-  /** What a kept worker's release waits for, or what a suspended process uses and will need. */
+  details: IText;
+  /** The mark of a process that holds or reserves GPU memory and does nothing. */
+  idle: IText | null;
+  /** What else there is to say, such as what a kept worker's release waits for. */
   note: string | null;
+  /** Whether the note says that it is over its share, and so is a warning. */
+  overShare: boolean;
   /** The time until a kept worker is released. */
   countdown: string | null;
-  /** Whether it is a kept worker that may be released from here. */
-  releasable: boolean;
-  /** What to confirm first, if a release would end work. */
-  releaseWarning: string | null;
-  /** Null if it cannot be stopped from here. */
-  stop: IStop | null;
+  buttons: IButton[];
 }
 
 /** A notebook, or another program. */
 export interface IOwner {
   key: string;
   name: IText;
-  /** A notebook's folder, or the user of anything that this server does not run. */
-  aside: string | null;
+  /** A notebook's folder, or the part of it that tells the notebook from its namesakes. */
+  folder: string;
+  /** The user of anything that this server does not run. */
+  user: string | null;
   colour: string;
   /** Null while it only reserves, waits or is suspended. */
   total: IText | null;
-  /** Set only for a kernel of this server: nothing else can be opened or stopped. */
-  kernel: IKernel | null;
-  /** The process that a Suspend button names. Null unless an idle kernel of ours holds memory. */
-  suspend: IProcess | null;
+  /** Set only for a kernel of this server. */
+  kernel: { id: string } | null;
+  /** All that use that kernel. The first gives it its name. */
+  sessions: ISession[];
+  buttons: IButton[];
   /** Whether it is a lone kernel or program, whose figure would only repeat the total. */
   lone: boolean;
   holdings: IHolding[];
+}
+
+/** What one user has on all GPUs together. */
+export interface IUser {
+  name: string;
+  total: string;
+  details: string;
+  idle: IText | null;
 }
 
 /** The answer of the snapshot route, less the fields that are not drawn. */
@@ -103,6 +123,7 @@ export interface ISnapshot {
   view: {
     places: IPlace[];
     owners: IOwner[];
+    users: IUser[];
     /** What the status bar says, by kernel id. */
     statuses: Record<string, IText>;
   };

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -82,7 +83,7 @@ def test_it_sends_only_what_changed(machine, kernel):
         sent.append(next_update(kernel))
     driver.recover()
     # The table changes by itself once a minute, with the kernel's age.
-    heading, notice = [value for value in sent if "<table>" not in value]
+    heading, notice = [value for value in sent if not re.search("<table>|tfm-time", value)]
     assert "GPU 1" in heading
     assert "temperature n/a" in heading
     assert "GPU 1: temperature n/a: not supported" in notice
@@ -115,14 +116,32 @@ def test_it_halts_while_no_view_is_shown(kernel):
         wait_until(lambda views=views: kernel.eval(THREADS) == views)
 
 
+def test_it_halts_when_the_page_has_closed_without_a_word(kernel):
+    kernel.ok("from tfalloc_magic.ipython import widget_viewers; widget_viewers._CALL_SECONDS = 0")
+    try:
+        report_views(kernel, kernel.ok("%tfalloc monitor"), 1)
+        wait_until(lambda: kernel.eval(THREADS) == 0)
+    finally:
+        kernel.ok("widget_viewers._CALL_SECONDS = 15")
+
+
+def test_it_pauses_in_a_forgotten_notebook_until_the_next_cell(kernel):
+    kernel.ok("%tfalloc monitor\nwidget._UNATTENDED_SECONDS = 0")
+    try:
+        assert "Run any cell" in await_update(kernel, "tfm-paused")
+    finally:
+        kernel.ok("widget._UNATTENDED_SECONDS = 3600")
+    wait_until(lambda: kernel.eval(THREADS) == 1)
+
+
 def test_without_a_count_of_views_it_says_so_and_stays_live(machine, kernel):
-    kernel.ok("widget.VIEW_COUNT.name = '_renamed'")
+    kernel.ok("from tfalloc_magic.ipython_compat import names; names.VIEW_COUNT.name = '_renamed'")
     try:
         assert "keeps refreshing after its output is cleared" in kernel.ok("%tfalloc monitor").text
         with holder(machine, 2572, 1):
             await_update(kernel, "3 GiB of 24 GiB")
     finally:
-        kernel.ok("widget.VIEW_COUNT.name = '_view_count'")
+        kernel.ok("names.VIEW_COUNT.name = '_view_count'")
 
 
 def test_it_stops_when_closed_and_can_be_shown_again(kernel):

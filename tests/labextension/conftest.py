@@ -7,7 +7,7 @@ from tests.support.kernels import ROOT
 from tests.support.needs import need
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     built = BUNDLE / "package.json"
     sources = (ROOT / "labextension" / folder for folder in ("schema", "src", "style"))
@@ -18,29 +18,30 @@ def browser():
         yield browser
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def machine(new_machine):
     return new_machine("16384:First,24576:Second", **CAN_SUSPEND)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def server(machine, tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("server"), machine.env)
     yield server
     server.stop()
 
 
-@pytest.fixture(scope="module")
-def module_lab(browser, server):
+@pytest.fixture(scope="package")
+def shared_lab(browser, server):
     return Tab(browser, server)
 
 
 @pytest.fixture
-def lab(module_lab, server):
-    """Yields JupyterLab with the sidebar open and no notebook. A test file shares one tab."""
-    module_lab.show_sidebar()
-    yield module_lab
-    module_lab.close_documents()
+def lab(shared_lab, server):
+    """Yields JupyterLab with the sidebar open and no notebook. All tests share one tab."""
+    shared_lab.show_sidebar()
+    yield shared_lab
+    shared_lab.page.keyboard.press("Escape")  # A failure may have left a dialog open.
+    shared_lab.close_documents()
     server.close_notebooks()
 
 

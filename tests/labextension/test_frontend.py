@@ -1,7 +1,4 @@
-"""The sidebar, the status bar and the widget, in JupyterLab and Notebook 7.
-
-They are in one file so that they share one server and one tab, which are slow to start.
-"""
+"""The sidebar and the status bar, in JupyterLab and Notebook 7."""
 
 import contextlib
 import re
@@ -11,12 +8,11 @@ from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
 from playwright.sync_api import expect
 
 from tests.gpusim.driver import hold, holder, uuid
+from tests.labextension.cells import LOAD, OVERFLOWING, is_snapshot
 from tests.support.browser import Tab
-from tests.support.kernels import WITHOUT_TENSORFLOW, isolated, wait_until
+from tests.support.kernels import isolated, wait_until
 from tests.suspension.notebooks import READ, STATE, taking
 
-LOAD = "%load_ext tfalloc_magic"
-LOAD_WITHOUT_TENSORFLOW = f"%env PYTHONPATH={WITHOUT_TENSORFLOW['PYTHONPATH']}\n{LOAD}"
 ALLOCATE = """
 import tensorflow as tf
 tf.raw_ops.Empty(shape=[1 << 30], dtype=tf.uint8, init=False)
@@ -31,13 +27,6 @@ COUNT_REQUESTS = """() => {
     };
 }"""
 HOSTILE = "<img src=x onerror=document.title='run'>.ipynb"
-OVERFLOWING = """root => [...root.querySelectorAll('.tfa-line > *')]
-    .filter(e => e.getBoundingClientRect().right > root.getBoundingClientRect().right + 0.5)
-    .map(e => e.outerHTML)"""
-
-
-def is_snapshot(request):
-    return "/tfalloc/snapshot" in request.url
 
 
 @pytest.mark.core
@@ -67,6 +56,7 @@ def test_an_idle_holder_is_marked_and_a_busy_kernel_is_shut_down_by_keyboard(lab
     expect(lab.owner("hog.ipynb").get_by_text("idle")).to_be_hidden()
 
     lab.sidebar.get_by_title("Open hog.ipynb").focus()
+    expect(lab.sidebar.get_by_role("button", name="Suspend")).to_have_count(0)
     lab.page.keyboard.press("Tab")
     button = lab.sidebar.get_by_role("button", name="Shut down the kernel of hog.ipynb")
     with lab.page.expect_response(is_snapshot):  # A refresh must not take the focus away.
@@ -98,7 +88,7 @@ def test_a_kernel_without_the_extension_is_suspended_or_told_why_not(lab, machin
     with driver.pause("Checkpoint"):
         button.press("Enter")
         expect(owner.get_by_role("status")).to_have_text("Suspending…")
-        expect(button).to_have_count(0)
+        expect(button).to_be_disabled()
         expect(owner).to_be_focused()
     expect(owner.get_by_role("status")).to_contain_text("2 GiB has left the GPU")
     expect(owner).to_contain_text(re.compile(r"suspended.*iB of host memory, needs 2.1 GiB to res"))
@@ -154,7 +144,10 @@ def test_faults_of_the_driver_are_explained_and_end(lab, server, driver):
     expect(lab.status).to_have_text("GPU: 0 MiB")
     driver.others(1, {2**22 + 1: 2048})
     expect(lab.status).to_have_text("GPU: n/a")
+    driver.recover()
+    expect(lab.status).to_have_text("GPU: 0 MiB")
     driver.lose(0)
+    expect(lab.status).to_have_text("GPU: n/a")
     driver.fail("nvmlDeviceGetUtilization", card=1)
     expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("the GPU is lost")
     expect(lab.sidebar.get_by_role("listitem", name="GPU 1")).to_contain_text("load n/a")
@@ -165,44 +158,6 @@ def test_faults_of_the_driver_are_explained_and_end(lab, server, driver):
     expect(lab.status).to_contain_text("Host: ")
     driver.recover()
     expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("of 16 GiB")
-
-
-def test_the_widget_moves_during_a_busy_cell_and_is_saved_as_a_static_view(lab, machine, server):
-    busy = "import time; time.sleep(300)"
-    server.write_notebook("live.ipynb", LOAD_WITHOUT_TENSORFLOW, "%tfalloc monitor", busy)
-    lab.open("live.ipynb")
-    lab.run_all()
-    live, static = lab.page.locator(".tfm-live"), lab.page.locator(".tfm-static")
-    expect(live).to_contain_text("0 MiB of 24 GiB")
-    expect(static).to_be_attached()
-    expect(static).to_be_hidden()
-    with holder(machine, 5644, 1, env={"JPY_SESSION_NAME": "<img src=x>.ipynb"}):
-        expect(live).to_contain_text("6 GiB of 24 GiB")
-        expect(live.get_by_role("row").last).to_contain_text("<img src=x>.ipynb")
-        bar = live.get_by_role("img", name="GPU 1")
-        part = bar.locator("span").bounding_box()["width"] / bar.bounding_box()["width"]
-        assert part == pytest.approx(0.25, abs=0.01)
-    expect(live).to_contain_text("0 MiB of 24 GiB")
-    expect(lab.page.locator(".jp-InputPrompt").last).to_have_text("[*]:")
-
-    lab.command("docmanager:save")
-    lab.close_documents()
-    server.close_notebooks()
-    lab.open("live.ipynb")
-    expect(static).to_be_visible()
-    expect(static).to_contain_text(re.compile("Second.*0 MiB of 24 GiB.*As of"))
-    expect(lab.page.get_by_text(re.compile("Error displaying|Loading widget"))).to_be_hidden()
-
-
-def test_clearing_the_output_halts_the_widget(lab, server):
-    kernel = server.notebook("cleared.ipynb", LOAD_WITHOUT_TENSORFLOW, "%tfalloc monitor")
-    lab.open("cleared.ipynb")
-    lab.run_all()
-    expect(lab.page.locator(".tfm-live")).to_contain_text("of 24 GiB")
-    threads = "[thread.name for thread in __import__('threading').enumerate()]"
-    assert "tfalloc-monitor" in kernel.eval(threads)
-    lab.command("notebook:clear-all-cell-outputs")
-    wait_until(lambda: "tfalloc-monitor" not in kernel.eval(threads))
 
 
 def test_a_worker_is_stopped_and_a_kept_one_suspended_and_released(lab, machine, server):
@@ -216,7 +171,7 @@ def test_a_worker_is_stopped_and_a_kept_one_suspended_and_released(lab, machine,
     expect(owner.get_by_text("idle")).to_be_hidden()
     owner.get_by_role("button", name="Stop worker").click()
     lab.dialog.get_by_role("button", name="Stop").click()
-    assert "SIGTERM" in kernel.finish(busy).error
+    assert "stopped from the GPU sidebar, with SIGTERM" in kernel.finish(busy).error
     assert machine.usage(1) == {}
 
     kernel.isolated(ALLOCATE + "answer = 42", "gpu=1 mem=4GB keep")
@@ -257,11 +212,12 @@ def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server):
     setting = "lab/api/settings/tfalloc-magic:plugin"
     assert server.request("PUT", setting, {"raw": '{"refreshSeconds": 0}'})[0] == 400
     assert server.request("PUT", setting, {"raw": '{"refreshSeconds": 60}'})[0] == 204
+    lab.command("launcher:create")  # The palette gives the focus back to what had it.
     lab.command("apputils:activate-command-palette")
     lab.page.keyboard.type("Show GPU Monitor")
     expect(lab.page.locator(".lm-CommandPalette-item.lm-mod-active")).to_contain_text("GPU Monitor")
     lab.page.keyboard.press("Enter")
-    expect(lab.sidebar).to_be_visible()
+    expect(lab.sidebar).to_be_focused()
     wait_until(
         lambda: (
             lab.page.wait_for_timeout(100)

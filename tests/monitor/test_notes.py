@@ -43,6 +43,10 @@ def holding(snapshot):
     return only
 
 
+def actions(shown):
+    return [button["action"] for button in shown["buttons"]]
+
+
 @pytest.fixture(params=["text/plain", "text/html", "sidebar"])
 def read(request):
     """Returns a function that gives a view's words in lower case, with single spaces."""
@@ -65,6 +69,11 @@ def test_a_suspended_process_shows_what_it_uses_and_needs(read, where):
     assert (shown.count(COSTS.lower()), "suspended" in shown, where in shown) == (1, True, True)
 
 
+def test_a_process_over_its_share_is_marked(read):
+    greedy = process("kernel", over_share=5 * GIB, family_share=4 * GIB)
+    assert "over its share of 4 gib by 5 gib" in read(machine(processes=(greedy,)))
+
+
 def test_what_a_worker_waits_for_is_shown_as_text(read):
     worker = process("kept", waiting_for="thread <b>[red]x\x1b\n")
     assert "release waits for thread <b>[red]x?" in read(machine(processes=(worker,)))
@@ -83,14 +92,12 @@ def test_a_suspended_process_takes_no_part_of_the_bar_and_is_in_the_json():
 def test_a_suspended_worker_can_be_released_and_stopped(where):
     shown = holding(machine(**{where: (suspended("kept", release_at=time.time() + YEAR),)}))
     assert shown["countdown"] is None
-    assert (shown["releasable"], shown["releaseWarning"], shown["idle"]) == (True, None, None)
-    assert shown["stop"]["label"] == "Stop kept worker of a.ipynb"
+    assert (actions(shown), shown["idle"]) == (["release", "stop"], None)
 
 
-def test_a_worker_that_waits_for_work_is_not_idle_and_its_release_is_confirmed():
+def test_a_worker_that_waits_for_work_has_no_countdown_and_can_be_released():
     shown = holding(machine(processes=(process("kept", waiting_for="thread fit"),)))
-    assert (shown["idle"], shown["countdown"], shown["releasable"]) == (None, None, True)
-    assert "waiting for thread fit. A release ends that work" in shown["releaseWarning"]
+    assert (shown["countdown"], actions(shown)) == (None, ["release", "stop"])
 
 
 def test_a_kept_worker_that_runs_a_cell_has_no_release_even_if_it_is_suspended():
@@ -99,7 +106,7 @@ def test_a_kept_worker_that_runs_a_cell_has_no_release_even_if_it_is_suspended()
         machine(suspended=(suspended("kept", cell=3),)),
     ):
         shown = holding(snapshot)
-        assert (shown["label"]["text"], shown["releasable"]) == ("Kept worker, cell 3", False)
+        assert (shown["label"]["text"], actions(shown)) == ("Kept worker, cell 3", ["stop"])
 
 
 @pytest.mark.parametrize(
@@ -116,5 +123,5 @@ def test_a_kept_worker_that_runs_a_cell_has_no_release_even_if_it_is_suspended()
     ids=["kernel", "kept", "busy", "others", "reserved", "suspended", "no GPU"],
 )
 def test_suspend_is_offered_for_an_idle_kernel_that_holds_memory(snapshot, state, offered):
-    assert bool(drawn(snapshot, state)["owners"][0]["suspend"]) == offered
-    assert sidebar.render(View(snapshot), [])["owners"][0]["suspend"] is None
+    assert ("suspend" in actions(drawn(snapshot, state)["owners"][0])) == offered
+    assert actions(sidebar.render(View(snapshot), [])["owners"][0]) == []

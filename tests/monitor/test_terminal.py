@@ -7,7 +7,7 @@ import pexpect
 import pytest
 
 from tests.gpusim.driver import Driver, holder
-from tests.support.kernels import environment
+from tests.support.kernels import environment, wait_until
 from tfalloc_magic.units import MIB
 
 STATUS = [sys.executable, "-m", "tfalloc_magic", "status"]
@@ -85,3 +85,18 @@ def test_watching_in_a_terminal_redraws_and_restores_the_screen(machine):
         terminal.expect_exact("\x1b[?1049l")
         terminal.expect(pexpect.EOF)
         assert terminal.wait() == 0
+
+
+def test_by_user_remembers_since_when_a_script_has_been_idle(machine):
+    def totals():
+        (user,) = json.loads(status(machine, "--by-user", "--json"))["users"]
+        return user["idle_since"] and user
+
+    Driver(machine).load(0, 1)
+    with holder(machine, 300) as process:
+        first = wait_until(totals)
+        assert (first["held"], first["idle"], first["idle_pid"]) == (800 * MIB,) * 2 + (
+            process.pid,
+        )
+        assert totals()["idle_since"] == first["idle_since"]
+        assert f"(pid {process.pid})" in status(machine, "--by-user")

@@ -1,6 +1,8 @@
 """A real Jupyter server on loopback, under a base URL, with folders of its own."""
 
+import contextlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -25,6 +27,14 @@ c.LabApp.extension_manager = "readonly"
 c.LabApp.expose_app_in_browser = c.JupyterNotebookApp.expose_app_in_browser = True
 c.ServerApp.update(dict(ip="127.0.0.1", base_url="/user/alice/", allow_root=True, port_retries=0))
 c.ServerApp.open_browser = c.LabApp.open_browser = False
+
+# A request for files that is under way when Jupyter stops leaves AnyIO's thread waiting for good,
+# and Python's exit with it. That happens without our extension too. Any other hang still shows.
+import threading
+def start(thread, start=threading.Thread.start):
+    thread.daemon |= thread.name == "AnyIO worker thread"
+    start(thread)
+threading.Thread.start = start
 """
 
 
@@ -38,6 +48,15 @@ class ServedKernel(Kernel):
         self.client.start_channels(hb=False)
         self.client.wait_for_ready(timeout=120)
         self.pid = self.eval(PID)
+
+    @contextlib.contextmanager
+    def stopped(self):
+        """Keeps the kernel's process from running for the block."""
+        os.kill(self.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self.pid, signal.SIGCONT)
 
     def close(self):
         self.client.stop_channels()

@@ -5,6 +5,7 @@ import re
 from tfalloc_magic.settings import KEYS, Scope
 
 ACTIONS = {
+    "status": "The same as %tfalloc alone. --by-user shows what each user holds.",
     "monitor": "Show the live widget.",
     "release": "End a kept worker now, and park its values. --dry-run only says what would end.",
     "suspend": "Move the GPU state of this kernel, or its kept worker, to host memory now.",

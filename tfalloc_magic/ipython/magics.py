@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
@@ -20,8 +19,9 @@ from tfalloc_magic import activity
 from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.frameworks import lifecycle, patches
 from tfalloc_magic.gpus.registry import Label, Posting
-from tfalloc_magic.ipython import help
+from tfalloc_magic.ipython import action_advice, help
 from tfalloc_magic.ipython.share_watch import watch
+from tfalloc_magic.ipython.sidebar_link import SidebarLink
 from tfalloc_magic.ipython.vscode import NotebookName
 from tfalloc_magic.ipython_compat.completion import add_matcher
 from tfalloc_magic.settings import KEYS, Scope, Settings, parse
@@ -46,6 +46,9 @@ class TfallocMagics(Magics):
         self._router: Router | None = None
         """None until a cell needs a worker."""
         self._has_setup_cells = False
+        self._sidebar = SidebarLink(
+            shell, lambda: self._router.runner.manager if self._router else None
+        )
         self._suspends = False
         """Whether `suspend` has ever been set."""
         self._close_monitor: Callable[[], None] = lambda: None
@@ -67,9 +70,8 @@ class TfallocMagics(Magics):
     def tfalloc(self, line: str) -> None:
         action, _, rest = line.partition("#")[0].strip().partition(" ")
         action = action.lower().lstrip("-")
-        misspelt = not rest and action not in KEYS and not re.search("[=:]", action)
-        if not action:
-            self._show()
+        if action in ("", "status"):
+            self._show(rest)
         elif action in ("help", "h"):
             print(help.TFALLOC)
         elif action in ("setup", "set-up"):
@@ -86,9 +88,8 @@ class TfallocMagics(Magics):
                     f"%tfalloc {action} takes no settings. Give them on a new line."
                 )
             getattr(self, f"_{action}")()
-        elif misspelt and (near := get_close_matches(action, help.ACTIONS, 1, 0.75)):
-            raise SettingsError(f"There is no action {action!r}. Did you mean %tfalloc {near[0]}?")
         else:
+            action_advice.refuse_unknown(action, rest.strip())
             self._configure(line)
 
     @no_var_expand
@@ -116,11 +117,13 @@ class TfallocMagics(Magics):
             self._router.runner.manager.refresh()  # The variable may be only in a kept worker.
         return parse(line, self.shell.user_ns)
 
-    def _show(self) -> None:
-        from tfalloc_magic.gpus.sampler import snapshot
-        from tfalloc_magic.monitor.static_view import bundle
+    def _show(self, options: str) -> None:
+        from tfalloc_magic.ipython import status
 
-        self.shell.display_pub.publish(bundle(snapshot()))
+        if options.strip():
+            print(status.as_asked(options))
+            return
+        status.display(self.shell)
         print(this_process.describe())
         if self._has_setup_cells:
             from tfalloc_magic.ipython import setup_magic
@@ -142,7 +145,7 @@ class TfallocMagics(Magics):
 
             idle = this_process.in_force().idle
             after = format_duration(DEFAULT_IDLE if idle is None else idle)
-            print(f"Cells now run in a kept worker, which gives the GPU back after {after} idle.")
+            print(f"Cells now run in a kept worker, which is released after {after} idle.")
         self.follow_settings(line)
         if settings.suspend not in (None, "off"):
             from tfalloc_magic.ipython.suspending import warn_if_unsupported
@@ -217,6 +220,7 @@ class TfallocMagics(Magics):
         self._close_monitor()
         self._remove_matcher()
         self._name.close()
+        self._sidebar.close()
         self._label.withdraw()
 
 

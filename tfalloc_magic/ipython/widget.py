@@ -6,25 +6,32 @@ so the widget has no buttons: actions belong to the sidebar.
 A widget leaves nothing readable in a saved notebook. So a static view follows it as a second
 output, and each of the two carries a style that hides the other: the static view shows only when
 the widget cannot.
+
+Jupyter counts every update as activity of the kernel. So that an idle kernel can be culled, the
+thread ends when no browser shows the widget, or no cell has run for an hour.
 """
 
+import time
 from collections import deque
 from threading import Event, RLock, Thread
-from typing import Any
+from typing import Any, cast
 
 import ipywidgets
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from tfalloc_magic.gpus.model import Snapshot
-from tfalloc_magic.gpus.sampler import snapshot
-from tfalloc_magic.ipython_compat.names import VIEW_COUNT
+from tfalloc_magic.gpus.sampler import settled_snapshot, snapshot
+from tfalloc_magic.ipython.widget_viewers import Viewers
 from tfalloc_magic.monitor import html, static_view, text
 from tfalloc_magic.monitor.view_model import Place, View
-from tfalloc_magic.private_names import optional
 
 _REFRESH_SECONDS = 1.0
+_CLOCK_SECONDS = 2.0
+"""How often the time is sent. The browser marks the widget as not live once that stops."""
+_UNATTENDED_SECONDS = 3600.0
 _HISTORY_SAMPLES = 120
+_WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
 _HIDE_DEAD_WIDGET = (
     "<style>.jp-OutputArea-child:has(+ * .tfm-static):not(:has(.tfm-live)) {display: none}</style>"
 )
@@ -37,7 +44,7 @@ def show_monitor() -> None:
     global _monitor
     close_monitor()
     if getattr(get_ipython(), "kernel", None) is None:
-        print(text.plain(View(snapshot())))
+        print(text.plain(View(settled_snapshot())))
         print("\nA terminal cannot show the live widget. Run `tfalloc status --watch` beside it.")
         return
     _monitor = _Monitor()
@@ -88,19 +95,26 @@ class _Monitor:
         self._halt = Event()
         self._panels: dict[str, _PlacePanel] = {}
         self._places = ipywidgets.VBox()
-        self._table, self._notices, style = (ipywidgets.HTML() for _ in range(3))
-        self._root = ipywidgets.VBox([style, self._places, self._table, self._notices])
+        self._shell = cast(Any, get_ipython())
+        self._last_cell, self._next_clock = time.monotonic(), 0.0
+        self._viewers = Viewers(on_return=self._resume)
+        style, self._clock, self._table, self._notices = (ipywidgets.HTML() for _ in range(4))
+        self._clock.add_class("tfm-clock")
+        parts = [style, self._clock, self._places, self._table, self._notices, self._viewers.box]
+        self._root = ipywidgets.VBox(parts)
         self._root.add_class("tfm").add_class("tfm-live")
         self._static_class = f"tfm-static-{self._root.model_id}"
         style.value = f"{html.style()}<style>.{self._static_class} {{display: none}}</style>"
         self._show(snapshot())
-        self._root.observe(self._on_visibility, "comm")
-        with optional("the monitor keeps refreshing after its output is cleared"):
-            VIEW_COUNT.set(self._root, 0)
-            self._root.observe(self._on_visibility, VIEW_COUNT.name)
-        self._live_output = display(self._root, display_id=True)
+        self._viewers.follow(self._root)
+        # An untrusted notebook shows an output's plain text, which would be the widget's repr.
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._root.model_id}
+        live = {"text/plain": "", _WIDGET_TYPE: view}
+        self._live_output = display(live, raw=True, display_id=True)
         self._static_output = display(self._static_bundle(), raw=True, display_id=True)
-        self._start()
+        self._shell.events.register("pre_run_cell", self._resume)
+        self._halt.set()
+        self._resume()
 
     def _static_bundle(self) -> dict[str, str]:
         """Returns the static view of the latest snapshot, marked so that the widget can hide it."""
@@ -108,25 +122,33 @@ class _Monitor:
         marked = f'<div class="tfm-static {self._static_class}">{bundle["text/html"]}</div>'
         return {**bundle, "text/html": _HIDE_DEAD_WIDGET + marked}
 
-    def _start(self) -> None:
-        self._halt = Event()  # A new one, since the last thread may not have ended yet.
-        Thread(target=self._refresh, args=[self._halt], name="tfalloc-monitor", daemon=True).start()
+    def _resume(self, *_: Any) -> None:
+        """Notes that the user is there, and starts the thread if the widget is on show."""
+        with self._lock:
+            self._last_cell = time.monotonic()
+            if self._halt.is_set() and not self._has_no_view():
+                self._halt, self._next_clock = Event(), 0.0  # The last thread may not have ended.
+                name = "tfalloc-monitor"
+                Thread(target=self._refresh, args=[self._halt], name=name, daemon=True).start()
+
+    def _has_no_view(self) -> bool:
+        return self._root.comm is None or self._viewers.are_gone
 
     def _refresh(self, halt: Event) -> None:
         """Runs as the thread tfalloc-monitor, which owns the widgets' values until it is halted."""
         while not halt.wait(_REFRESH_SECONDS):
             latest = snapshot()
             with self._lock:
-                if not halt.is_set():
+                if is_busy := self._shell.displayhook.exec_result is not None:
+                    self._last_cell = time.monotonic()
+                if halt.is_set() or self._has_no_view():
+                    halt.set()
+                elif time.monotonic() > self._last_cell + _UNATTENDED_SECONDS:
+                    self._clock.value = html.clock(self._latest, paused=True)
+                    halt.set()
+                else:
+                    self._viewers.check(is_busy)
                     self._show(latest)
-
-    def _on_visibility(self, change: Any) -> None:
-        """Halts when the widget is closed or its output cleared; resumes if it is shown again."""
-        with self._lock:
-            if self._root.comm is None or not change.new:
-                self._halt.set()
-            elif self._halt.is_set():
-                self._start()
 
     def _show(self, latest: Snapshot) -> None:
         """Draws a snapshot. Panels come and go with a driver's outage, and with MIG slices."""
@@ -142,11 +164,16 @@ class _Monitor:
             _close(panel.box)
         self._table.value = html.table(view)
         self._notices.value = html.notices(view)
+        if time.monotonic() > self._next_clock:
+            self._next_clock = time.monotonic() + _CLOCK_SECONDS
+            self._clock.value = html.clock(latest)
 
     def close(self) -> None:
         """Removes the widget, which uncovers the static view, and brings that up to date."""
         with self._lock:
             self._halt.set()
             _close(self._root)
+            _close(self._viewers.child)
+        self._shell.events.unregister("pre_run_cell", self._resume)
         self._live_output.update({"text/plain": ""}, raw=True)
         self._static_output.update(self._static_bundle(), raw=True)

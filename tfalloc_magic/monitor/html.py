@@ -2,15 +2,17 @@
 
 import itertools
 import os
+import time
 from collections.abc import Sequence
 from html import escape
 from importlib import resources
 
-from tfalloc_magic.gpus.model import Process
+from tfalloc_magic.gpus.model import Process, Snapshot
 from tfalloc_magic.monitor import wording
 from tfalloc_magic.monitor.view_model import Place, Row, Segment, View
 
-_COLUMNS = ("Owner", "Role", "On", "Memory", "Share", "User", "PID", "Age")
+_COLUMNS = ("Owner", "Role", "On", "Memory", "Share", "User", "PID", "Age", "Idle")
+_MAX_NAME_LENGTH = 40
 
 _Point = tuple[float, int]
 
@@ -48,7 +50,7 @@ def bar(place: Place) -> str:
 
 def _segment(segment: Segment, place: Place) -> str:
     process = segment.process
-    name = wording.printable(wording.owner(process)) if process else "unattributed"
+    name = wording.printable(wording.owner(process)) if process else place.remainder
     title = f"{name}: {wording.size(segment.size)}" + " reserved" * (segment.kind == "reserved")
     return (
         f'<span class="tfm-{segment.kind}{" tfm-mine" * _is_mine(process)}" title="{escape(title)}"'
@@ -102,9 +104,9 @@ def table(view: View) -> str:
 
 def _row(row: Row, columns: list[str]) -> str:
     cells = {name: escape(row.cells.get(name, "")) for name in columns}
-    mine = _is_mine(row.process)
+    mine, name = _is_mine(row.process), wording.shorten(row.cells["Owner"], _MAX_NAME_LENGTH)
     cells["Owner"] = (
-        f'<span class="tfm-dot" style="color:{row.colour}"></span>{cells["Owner"]}'
+        f'<span class="tfm-dot" style="color:{row.colour}"></span>{escape(name)}'
         + ' <span class="tfm-tag">this notebook</span>' * mine
     )
     details = (row.process.notebook, row.process.command) if row.process else ()
@@ -115,6 +117,25 @@ def _row(row: Row, columns: list[str]) -> str:
         lines.append(f'<td class="tfm-note" colspan="{len(columns)}">{escape(row.note)}</td>')
     return "".join(
         f'<tr class="{"tfm-mine" * mine}" title="{escape(title)}">{line}</tr>' for line in lines
+    )
+
+
+def taken(snapshot: Snapshot) -> str:
+    """Returns the date and time of a snapshot."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(snapshot.time))
+
+
+def clock(snapshot: Snapshot, paused: bool = False) -> str:
+    """Returns the live widget's time. Unless it is replaced soon, the style sheet marks it as old.
+
+    That takes no message, which a kernel that has died or lost its connection could not send.
+    """
+    advice = "Run any cell to go on." if paused else "If that lasts, run %tfalloc monitor again."
+    return (
+        f'<div class="tfm-time{" tfm-paused" * paused}"><span class="tfm-veil"></span>'
+        f'<span class="tfm-fresh tfm-muted">Updated {taken(snapshot)}</span>'
+        f'<span class="tfm-old"><b>Not live.</b> Last updated {taken(snapshot)}. {advice}</span>'
+        "</div>"
     )
 
 

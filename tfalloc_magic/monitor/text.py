@@ -6,16 +6,17 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from tfalloc_magic.monitor import wording
+from tfalloc_magic.monitor import users, wording
 from tfalloc_magic.monitor.view_model import Place, Row, View
 
 _BAR_WIDTH = 20
-_COLUMNS = ("On", "Owner", "Role", "Memory", "Share", "User", "PID", "Age", "Command")
+_COLUMNS = ("On", "Owner", "Role", "Memory", "Share", "User", "PID", "Age", "Idle", "Command")
 _DISPENSABLE_COLUMNS = ("Command", "Age")  # In the order in which a narrow terminal loses them.
-_NUMBER_COLUMNS = ("Memory", "Share", "PID", "Age")
+_NUMBER_COLUMNS = ("Memory", "Share", "PID", "Age", "Idle")
 _COLUMN_GAP = 2
 _MAX_OWNER_WIDTH = 28
 _MIN_COMMAND_WIDTH = 20
+_MIN_OWNER_WIDTH = 20
 
 
 def render(view: View, console: Console) -> Group:
@@ -39,11 +40,40 @@ def render(view: View, console: Console) -> Group:
     return Group(*blocks)
 
 
-def plain(view: View) -> str:
-    """Returns the same without colours, for a notebook's text/plain output."""
+def render_users(view: View) -> Group:
+    """Returns the table of each user's totals, with what no user accounts for below it."""
+    table, now = Table(box=None, pad_edge=False), view.snapshot.time
+    for name in ("User", "Held", "Reserved", "Idle", "Idle for", "Longest idle", "On"):
+        is_figure = name not in ("User", "Longest idle", "On")
+        table.add_column(
+            name, justify="right" if is_figure else "left", no_wrap=is_figure, overflow="fold"
+        )
+    for user in users.totals(view):
+        idle_for = wording.idle_time(user.idle_since, user.idle_at_least, now) or "<1 min"
+        name = wording.shorten(wording.printable(user.idle_owner or ""), _MAX_OWNER_WIDTH)
+        cells = [
+            wording.printable(user.user or "unknown"),
+            *map(wording.size, (user.held, user.reserved, user.idle)),
+            *((idle_for, f"{name} (pid {user.idle_pid})") if user.idle_pid else ("", "")),
+            wording.places(user.gpus),
+        ]
+        table.add_row(*map(Text, cells))
+    rest = [
+        Text(f"{place.label}: {wording.size(place.unattributed)} {place.remainder}", "dim")
+        for place in view.places
+        if place.lists_unattributed
+    ]
+    rest += [Text(f"{p.label}: {p.error}", "red") for p in view.places if p.error]
+    rest += [Text(notice, "yellow") for notice in view.notices]
+    first = table if table.rows else Text(wording.nobody(view.snapshot), "dim")
+    return Group(first, *([Text(), *rest] if rest else []))
+
+
+def plain(view: View, by_user: bool = False) -> str:
+    """Returns either of those without colours, for a notebook's text/plain output."""
     text = io.StringIO()
     console = Console(file=text, width=100, color_system=None, force_jupyter=False)
-    console.print(render(view, console))
+    console.print(render_users(view) if by_user else render(view, console))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
@@ -60,8 +90,7 @@ def _bar(place: Place, console: Console) -> Text:
 
 def _note(row: Row) -> Text:
     """Returns a row's note as a line apart, since a row of the table cannot span its columns."""
-    name = Text(row.cells["Owner"], row.colour)
-    name.truncate(_MAX_OWNER_WIDTH, overflow="ellipsis")
+    name = Text(wording.shorten(row.cells["Owner"], _MAX_OWNER_WIDTH), row.colour)
     return Text.assemble(name, f" (pid {row.cells['PID']}, {row.cells['On']}): {row.note}")
 
 
@@ -70,13 +99,18 @@ def _table(view: View, width: int) -> Table | Text:
     rows = []
     for row in view.rows():
         cells = {name: Text(row.cells.get(name, "")) for name in _COLUMNS}
-        cells["Owner"].stylize(row.colour)
-        if not (row.process and row.process.notebook):  # Then a whole command may be its name.
-            cells["Owner"].truncate(_MAX_OWNER_WIDTH, overflow="ellipsis")
+        name = row.cells["Owner"]
+        if not (row.process and wording.notebook(row.process)):  # A whole command is its name.
+            name = wording.shorten(name, _MAX_OWNER_WIDTH)
+        cells["Owner"] = Text(name, row.colour)
         rows.append(cells)
     if not rows:
         return Text(wording.nobody(view.snapshot), "dim")
-    columns = _fitting_columns(rows, width)
+    widths = _fitting_columns(rows, width)
+    columns = list(widths)
+    room = width - sum(widths.values()) + widths["Owner"]
+    for cells in rows:
+        cells["Owner"].plain = wording.shorten(cells["Owner"].plain, max(room, _MIN_OWNER_WIDTH))
     table = Table(box=None, pad_edge=False, expand="Command" in columns)
     for name in columns:
         # What still does not fit wraps, if it is a name. A figure is never cut.
@@ -92,8 +126,8 @@ def _table(view: View, width: int) -> Table | Text:
     return table
 
 
-def _fitting_columns(rows: list[dict[str, Text]], width: int) -> list[str]:
-    """Returns the columns that have any text, less the dispensable ones that do not fit."""
+def _fitting_columns(rows: list[dict[str, Text]], width: int) -> dict[str, int]:
+    """Returns the widths of the columns with any text, less dispensable ones that do not fit."""
     widths = {name: max(cells[name].cell_len for cells in rows) for name in _COLUMNS}
     widths = {name: max(len(name), need) + _COLUMN_GAP for name, need in widths.items() if need}
     if "Command" in widths:
@@ -101,4 +135,4 @@ def _fitting_columns(rows: list[dict[str, Text]], width: int) -> list[str]:
     for name in _DISPENSABLE_COLUMNS:
         if sum(widths.values()) - _COLUMN_GAP > width:
             widths.pop(name, None)
-    return list(widths)
+    return widths

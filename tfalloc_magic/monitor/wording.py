@@ -1,10 +1,12 @@
 """Puts the figures and names of a snapshot into the words that all views share."""
 
+import itertools
 import os
 import time
 import unicodedata
+from collections.abc import Iterable, Sequence
 
-from tfalloc_magic.gpus.model import Card, Process, Snapshot
+from tfalloc_magic.gpus.model import Card, Process, SlurmWorker, Snapshot
 from tfalloc_magic.units import format_duration, format_size
 
 NOT_AVAILABLE = "n/a"
@@ -34,6 +36,32 @@ def printable(text: str) -> str:
     )
 
 
+def shorten(text: str, length: int) -> str:
+    """Cuts a name in the middle, since its end is often what tells it from another."""
+    tail = length // 2
+    return text if len(text) <= length else f"{text[: length - tail - 1]}…{text[-tail:]}"
+
+
+def distinct_names(paths: Iterable[str]) -> dict[str, str]:
+    """Returns each path's file name, with as much of its folder as tells it from the others."""
+    alike: dict[str, list[list[str]]] = {}
+    for path in set(paths):
+        alike.setdefault(os.path.basename(path), []).append(path.split("/"))
+    return {
+        "/".join(parts): _distinct_name(parts, [other for other in group if other is not parts])
+        for group in alike.values()
+        for parts in group
+    }
+
+
+def _distinct_name(parts: list[str], others: list[list[str]]) -> str:
+    length = next(n for n in itertools.count(1) if all(o[-n:] != parts[-n:] for o in others))
+    # Folders that all of the paths have tell nothing.
+    if 2 < length <= len(parts) and all(o[1 - length :] == parts[1 - length :] for o in others):
+        return f"{parts[-length]}/…/{parts[-1]}"
+    return "/".join(parts[-length:]) or "/".join(parts)
+
+
 def size(value: int | None) -> str:
     return NOT_AVAILABLE if value is None else format_size(value)
 
@@ -41,6 +69,19 @@ def size(value: int | None) -> str:
 def gpu_label(card: Card) -> str:
     """Returns ``GPU 1``, or ``GPU 1:0`` for a MIG slice."""
     return f"GPU {card.index}" + ("" if card.mig_index is None else f":{card.mig_index}")
+
+
+def places(labels: Sequence[str]) -> str:
+    """Joins the labels of GPUs, as in ``GPUs 0-3, 6``."""
+    if len(labels) == 1:
+        return labels[0]
+    runs: list[list[str]] = []
+    for number in (label.removeprefix("GPU ") for label in labels):
+        if runs and number.isdigit() and runs[-1][-1] == str(int(number) - 1):
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return "GPUs " + ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(r) for r in runs)
 
 
 def usage(used: int | None, total: int | None) -> str:
@@ -84,16 +125,28 @@ def notices(snapshot: Snapshot) -> list[str]:
     return [f"{', '.join(labels)}: {text}" for text, labels in gpus.items()]
 
 
+def notebook(process: Process) -> str | None:
+    """Returns the notebook that stands for a process, which a kernel that has ended does not."""
+    return None if process.role == "child" and not process.kernel else process.notebook
+
+
+def origin(process: Process) -> str | None:
+    """Returns where a program comes from that has outlived its kernel."""
+    if not process.notebook or notebook(process):
+        return None
+    return f"started by {printable(os.path.basename(process.notebook))}"
+
+
 def owner(process: Process) -> str:
     """Returns the best name that there is for whoever holds the memory."""
-    if process.notebook:
-        return os.path.basename(process.notebook) or process.notebook
+    if path := notebook(process):
+        return os.path.basename(path) or path
     return nameless_owner(process) or command(process)
 
 
 def nameless_owner(process: Process) -> str | None:
     """Describes an owner that neither a notebook nor its command names, as in ``kernel 4242``."""
-    if process.notebook:
+    if notebook(process):
         return None
     if process.started is None:
         return "unknown owner"
@@ -116,6 +169,13 @@ def role(process: Process) -> str:
     return f"{name}, cell {process.cell}" if process.cell and not is_resting(process) else name
 
 
+def slurm_job(worker: SlurmWorker) -> str:
+    """Returns how a worker's job stands, as in ``job 12 is queued (Resources)``."""
+    job = f"job {worker.job}" if worker.job else "its job"
+    detail = f" ({worker.reason})" if worker.reason else f" on {worker.node}" if worker.node else ""
+    return printable(f"{job} is {worker.state}{detail}")
+
+
 def is_resting(process: Process) -> bool:
     """Returns whether the process is a kept worker that runs no cell."""
     return process.role == "kept" and bool(process.release_at or process.waiting_for)
@@ -124,6 +184,13 @@ def is_resting(process: Process) -> bool:
 def suspension(process: Process) -> str:
     """Returns what a suspended process uses now, and what it will need."""
     return f"uses {size(process.host_memory)} of host memory, needs {size(process.share)} to resume"
+
+
+def excess(process: Process) -> str | None:
+    """Returns by how much a process, with the others under its share, exceeds that."""
+    if not process.over_share:
+        return None
+    return f"over its share of {size(process.family_share)} by {size(process.over_share)}"
 
 
 def awaited_work(process: Process) -> str | None:
@@ -152,6 +219,13 @@ def age(process: Process) -> str:
     if process.age is None:
         return NOT_AVAILABLE
     return rough_duration(process.age) if process.age >= 60 else "<1 min"
+
+
+def idle_time(since: float | None, at_least: bool, now: float) -> str:
+    """Returns ``12 min``, or ``12 min+`` for a lower bound. It is empty during the first minute."""
+    if since is None or now - since < 60:
+        return ""
+    return rough_duration(now - since) + "+" * at_least
 
 
 def rough_duration(seconds: float) -> str:

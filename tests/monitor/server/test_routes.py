@@ -23,7 +23,8 @@ class Refuser(Authorizer):
 
 c.ServerApp.authorizer_class = Refuser
 """
-ROUTES = [("GET", "snapshot"), ("POST", "stop"), ("POST", "release"), ("POST", "suspend")]
+ACTIONS = ["stop", "release", "interrupt", "give-up", "preview", "suspend"]
+ROUTES = [("GET", "snapshot"), *(("POST", action) for action in ACTIONS)]
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +63,9 @@ def listed(server, pid):
     return wait_until(find)
 
 
-def act(server, action, process, **changes):
+def act(server, route, process, **changes):
     body = {"pid": process["pid"], "started": process["started"], **changes}
-    return server.request("POST", f"tfalloc/{action}", body)[0]
+    return server.request("POST", f"tfalloc/{route}", body)[0]
 
 
 def start_child(kernel, prelude=""):
@@ -87,6 +88,20 @@ def test_a_kernel_is_named_by_its_notebook(server, kernel):
     (entry,) = (entry for entry in server.snapshot()["kernels"] if entry["id"] == kernel.id)
     assert (entry["pid"], entry["path"]) == (kernel.pid, "work/a.ipynb")
     assert server.snapshot()["view"]["statuses"][kernel.id]["text"] == "GPU: 1.5 GiB"
+
+
+def test_a_plain_kernel_is_idle_since_its_last_cell_for_every_user(machine, server, kernel):
+    def idle_since():
+        return listed(server, kernel.pid)["idle_since"]
+
+    wait_until(idle_since)
+    before = time.time()
+    kernel.ok("pass")
+    since = wait_until(lambda: (since := idle_since() or 0) > before - 0.001 and since)
+    kernel.finish(kernel.start("pass", silent=True))  # As a variable inspector's request.
+    with Probe(machine.env) as probe:
+        process = wait_until(lambda: (p := probe.snapshot().cards[0].processes[0]).idle_since and p)
+    assert (process.idle_since, process.idle_at_least) == (since, False)
 
 
 def test_a_rename_reaches_every_view_and_a_restart_is_followed(machine, server):
@@ -115,10 +130,10 @@ def test_every_route_needs_authentication(server, method, route):
 @pytest.mark.parametrize(
     ("refused", "statuses"),
     [
-        ("read tfalloc", [403, 400, 400, 400]),
-        ("write tfalloc", [200, 403, 403, 403]),
-        ("write kernels", [200, 403, 403, 403]),
-        ("execute kernels", [200, 400, 400, 403]),
+        ("read tfalloc", [403, *[400] * 6]),
+        ("write tfalloc", [200, *[403] * 6]),
+        ("write kernels", [200, *[403] * 6]),
+        ("execute kernels", [200, *[400] * 5, 403]),
     ],
 )
 def test_every_route_asks_the_authorizer(server, refused, statuses):
@@ -164,15 +179,15 @@ def test_a_child_is_stopped_while_its_kernel_is_busy(server, kernel, prelude, en
 def test_only_the_very_process_of_our_own_kernel_is_acted_on(machine, server, kernel):
     child = listed(server, start_child(kernel))
     with holder(machine, 100) as stranger:
-        assert act(server, "stop", listed(server, stranger.pid)) == 403
-        assert act(server, "release", listed(server, stranger.pid)) == 403
-        assert act(server, "suspend", listed(server, stranger.pid)) == 403
+        for route in ACTIONS:
+            assert act(server, route, listed(server, stranger.pid), action="stop") == 403
         assert stranger.poll() is None
     started = psutil.Process(server.process.pid).create_time()
     assert act(server, "stop", {"pid": server.process.pid, "started": started}) == 403
     assert act(server, "stop", listed(server, kernel.pid)) == 403
     assert act(server, "stop", child, started=child["started"] - 0.01) == 410  # A reused pid.
-    assert act(server, "release", child) == 409
+    assert act(server, "release", child) == act(server, "give-up", child) == 409
+    assert act(server, "preview", child, action=["stop"]) == 400
     assert kernel.eval("child.poll()") is None
     kernel.ok("child.kill(); child.wait()")
     assert act(server, "stop", child) == act(server, "suspend", child) == 410

@@ -35,7 +35,7 @@ def test_processes_are_grouped_by_notebook_and_a_hidden_pid_stays_apart():
     hidden = Process(KERNEL.pid, GIB)
     shown = view(process("kernel", pid=KERNEL.pid), process("worker", 2 * GIB), hidden)
     ours, unknown = sidebar.render(shown, [KERNEL])["owners"]
-    assert (ours["name"]["text"], ours["aside"]) == ("a.ipynb", "work")
+    assert (ours["name"]["text"], ours["folder"]) == ("a.ipynb", "work")
     assert (ours["total"]["text"], ours["kernel"]["id"]) == ("3 GiB", "k")
     assert (unknown["name"]["text"], unknown["kernel"]) == ("Unknown owner", None)
 
@@ -65,15 +65,15 @@ def test_a_unit_that_the_share_also_has_is_written_once(memory, figure):
     [(0.5, "Releasing…"), (65, "Release in 1:05"), (4000, "Release in 1 h 6 min")],
 )
 def test_a_kept_worker_is_idle_and_counts_down(seconds, countdown):
-    kept = holding(process("kept", release_at=NOW + seconds))
-    assert (kept["idle"], kept["countdown"]) == ("idle 2 min", countdown)
+    kept = holding(process("kept", release_at=NOW + seconds, idle_since=NOW - 130))
+    assert (kept["idle"]["text"], kept["countdown"]) == ("idle 2 min", countdown)
 
 
 def test_only_what_works_for_a_kernel_of_this_server_can_be_stopped():
-    assert holding(process("worker", cell=3))["stop"]["label"] == "Stop worker, cell 3 of a.ipynb"
-    assert holding(process("kernel", pid=KERNEL.pid))["stop"] is None
-    theirs = holding(process("kept", release_at=NOW + 60), kernels=[])
-    assert (theirs["stop"], theirs["releasable"]) == (None, False)
+    (stop,) = holding(process("worker", cell=3))["buttons"]
+    assert stop["tooltip"] == "Stop worker, cell 3 of a.ipynb"
+    assert holding(process("kernel", pid=KERNEL.pid))["buttons"] == []
+    assert holding(process("kept", release_at=NOW + 60), kernels=[])["buttons"] == []
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def assert_refused(answer, reason):
 
 
 def test_it_suspends_leaves_no_trace_and_relies_on_nothing_of_the_users(machine, server, kernel):
-    wait_until(lambda: any(owner["suspend"] for owner in server.snapshot()["view"]["owners"]))
+    wait_until(lambda: "Suspending…" in str(server.snapshot()["view"]["owners"]))  # Its button.
     kernel.ok("""
         import sys
         shell, exec, open = get_ipython(), None, None

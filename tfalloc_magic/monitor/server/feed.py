@@ -5,17 +5,36 @@ import atexit
 import json
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from threading import Thread
-from typing import Any
+from typing import Any, TypeVar
 
 from tfalloc_magic.gpus.notebooks import Publisher
 from tfalloc_magic.monitor.document import document
-from tfalloc_magic.monitor.server import sidebar
+from tfalloc_magic.monitor.server import actions, sidebar
+from tfalloc_magic.monitor.server.cell_watch import CellWatch
 from tfalloc_magic.monitor.server.kernels import Kernel, list_kernels
 from tfalloc_magic.monitor.view_model import View
 
+_T = TypeVar("_T")
+
 _FRESH_SECONDS = 0.4
+
+
+async def in_daemon_thread(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Calls a function that may hang, as on a driver. An executor would be joined at exit."""
+    result: Future[_T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function(*arguments))
+            except Exception as error:
+                result.set_exception(error)
+
+    Thread(target=run, name="tfalloc-server", daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 class Feed:
@@ -27,6 +46,9 @@ class Feed:
 
     def __init__(self, server: Any) -> None:
         self._server = server
+        self._cells = CellWatch(server)
+        self.shown: tuple[View, list[Kernel]] | None = None
+        """What the latest sample was made from, and so what a click on a button refers to."""
         self._sample: asyncio.Task[str] | None = None
         self._expires = 0.0
         self._publisher = Publisher()
@@ -44,28 +66,19 @@ class Feed:
 
     async def _take(self) -> str:
         """Takes a sample in a thread, and sets how long it stays fresh."""
-        kernels = await list_kernels(self._server)
-        result: Future[str] = Future()
-        # Not an executor: those are joined at exit, and a driver can hang for good.
-        Thread(target=self._run, args=(kernels, result), name="tfalloc-sample", daemon=True).start()
+        kernels = await list_kernels(self._server, self._cells.running())
         started = time.monotonic()
-        text = await asyncio.wrap_future(result)
+        text = await in_daemon_thread(self._sample_as_json, kernels)
         # A slow driver rests as long as it worked, and clients that gave up find its answer.
         now = time.monotonic()
         self._expires = now + max(_FRESH_SECONDS, now - started)
         return text
 
-    def _run(self, kernels: list[Kernel], result: Future[str]) -> None:
-        """Runs as the thread tfalloc-sample. There is one at a time, and it owns the publisher."""
-        if not result.set_running_or_notify_cancel():
-            return
-        try:
-            result.set_result(self._sample_as_json(kernels))
-        except Exception as error:
-            result.set_exception(error)
-
     def _sample_as_json(self, kernels: list[Kernel]) -> str:
-        """Publishes the notebooks' paths for other processes, and returns the route's answer."""
+        """Publishes the notebooks' paths for other processes, and returns the route's answer.
+
+        Only one thread at a time runs this, and it owns the publisher.
+        """
         # Imported late, so that a server that nobody asks never imports NVML's bindings.
         from tfalloc_magic.gpus.sampler import snapshot_with
 
@@ -76,5 +89,9 @@ class Feed:
         snapshot = snapshot_with({kernel.pid: kernel.notebook for kernel in kernels})
         data = document(snapshot)
         data["kernels"] = [kernel.as_json() for kernel in kernels]
-        data["view"] = sidebar.render(View(snapshot), kernels)
+        view = View(snapshot, (s.title for k in kernels for s in k.sessions if s.title))
+        orphans = (h.process for h in view.holdings if h.process.role == "child")
+        strays = {p.pid for p in orphans if not p.kernel and actions.is_stray(p.pid)}
+        data["view"] = sidebar.render(view, kernels, strays)
+        self.shown = view, kernels
         return json.dumps(data)

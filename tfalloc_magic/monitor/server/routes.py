@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from jupyter_server.auth.decorator import authorized
@@ -11,9 +11,9 @@ from jupyter_server.utils import url_path_join
 from tornado import web
 
 from tfalloc_magic.errors import TfallocError
-from tfalloc_magic.monitor.server import actions
-from tfalloc_magic.monitor.server.feed import Feed
-from tfalloc_magic.monitor.server.kernels import list_kernels
+from tfalloc_magic.monitor.server import actions, confirmations
+from tfalloc_magic.monitor.server.feed import Feed, in_daemon_thread
+from tfalloc_magic.monitor.server.kernels import follow_renames, list_kernels
 from tfalloc_magic.monitor.server.suspend import suspend
 
 _SAMPLE_TIMEOUT = 8.0
@@ -44,7 +44,7 @@ class SnapshotHandler(APIHandler):
 
 
 class ActionHandler(APIHandler):
-    """The handler of POST stop and release, which also need the right to interrupt a kernel."""
+    """The handler of a POST that acts on a process. It needs the right to interrupt a kernel."""
 
     auth_resource = "tfalloc"
 
@@ -61,8 +61,36 @@ class ActionHandler(APIHandler):
         await asyncio.to_thread(self._action, pid, started, kernels)
         self.log.info("tfalloc: %s of process %d", self._action.__name__, pid)
         self._feed.expire()
-        self.set_status(204)
-        self.finish()
+        if self._action is actions.release and json.loads(self.request.body).get("wait") is True:
+            await _answer(self, self._feed, actions.await_release(pid))
+        else:
+            self.set_status(204)
+            self.finish()
+
+
+class PreviewHandler(APIHandler):
+    """The handler of POST preview, which says what an action would end, and does nothing."""
+
+    auth_resource = "tfalloc"
+
+    def initialize(self, feed: Feed) -> None:
+        self._feed = feed
+
+    @web.authenticated
+    @authorized
+    @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
+    async def post(self) -> None:
+        pid, started = _parse_body(self.request.body)
+        if (action := json.loads(self.request.body).get("action")) not in confirmations.ACTIONS:
+            raise web.HTTPError(400, f"The action is one of {', '.join(confirmations.ACTIONS)}.")
+        # Notebooks are listed anew, since one may have joined the kernel or been renamed.
+        kernels = await list_kernels(self.serverapp)
+        await asyncio.to_thread(actions.find, pid, started, {kernel.pid for kernel in kernels})
+        shown = self._feed.shown
+        if not (shown and (subject := confirmations.Subject.find(pid, *shown, kernels))):
+            raise web.HTTPError(410, "That process is no longer listed.")
+        dialog = await in_daemon_thread(confirmations.dialog, action, subject)
+        self.finish(json.dumps({"dialog": dialog}))
 
 
 class SuspendHandler(APIHandler):
@@ -81,15 +109,25 @@ class SuspendHandler(APIHandler):
         pid, started = _parse_body(self.request.body)
         kernels = {kernel.pid: kernel.id for kernel in await list_kernels(self.serverapp)}
         _, kernel = await asyncio.to_thread(actions.find, pid, started, kernels)
-        try:
-            message = await suspend(self.kernel_manager.get_kernel(kernels[kernel]))
-        except TfallocError as refusal:
-            # Not an HTTPError, in whose message some versions of Tornado double each "%".
-            self.set_status(409)
-            message = str(refusal)
+        if kernel is None:
+            raise web.HTTPError(409, "That process has outlived its kernel.")
+        message = await _answer(
+            self, self._feed, suspend(self.kernel_manager.get_kernel(kernels[kernel]))
+        )
         self.log.info("tfalloc: suspend of kernel %d: %s", kernel, message)
-        self._feed.expire()
-        self.finish(json.dumps({"message": message}))
+
+
+async def _answer(handler: APIHandler, feed: Feed, outcome: Awaitable[str]) -> str:
+    """Answers with the outcome as `message`, or with 409 and the reason. Returns the message."""
+    try:
+        message = await outcome
+    except TfallocError as refusal:
+        # Not an HTTPError, in whose message some versions of Tornado double each "%".
+        handler.set_status(409)
+        message = str(refusal)
+    feed.expire()
+    handler.finish(json.dumps({"message": message}))
+    return message
 
 
 def _parse_body(raw: bytes) -> tuple[int, float]:
@@ -107,9 +145,13 @@ def _parse_body(raw: bytes) -> tuple[int, float]:
 def add_routes(server: Any) -> None:
     """Adds the routes to a Jupyter server, which calls this when it loads the extension."""
     feed = Feed(server)
+    follow_renames(server)
     base = url_path_join(server.web_app.settings["base_url"], "tfalloc")
     routes = [
         (f"{base}/snapshot", SnapshotHandler, {"feed": feed}),
+        (f"{base}/preview", PreviewHandler, {"feed": feed}),
+        (f"{base}/interrupt", ActionHandler, {"feed": feed, "action": actions.interrupt}),
+        (f"{base}/give-up", ActionHandler, {"feed": feed, "action": actions.give_up_share}),
         (f"{base}/stop", ActionHandler, {"feed": feed, "action": actions.stop}),
         (f"{base}/release", ActionHandler, {"feed": feed, "action": actions.release}),
         (f"{base}/suspend", SuspendHandler, {"feed": feed}),

@@ -5,31 +5,42 @@ the snapshot's own, because the browser's clock may differ from the server's.
 """
 
 import os
+from collections.abc import Collection
 from typing import Any
 
 from tfalloc_magic.gpus.model import Card, Process
-from tfalloc_magic.monitor import wording
-from tfalloc_magic.monitor.server.kernels import Kernel
-from tfalloc_magic.monitor.view_model import NOTEWORTHY, Holding, Place, Segment, View
+from tfalloc_magic.monitor import users, wording
+from tfalloc_magic.monitor.server import buttons
+from tfalloc_magic.monitor.server.kernels import Kernel, Session
+from tfalloc_magic.monitor.view_model import (
+    NOTEWORTHY,
+    Holding,
+    Place,
+    Segment,
+    View,
+    figure,
+    total,
+)
 from tfalloc_magic.monitor.wording import NOT_AVAILABLE, size
 from tfalloc_magic.units import format_duration
 
 _Json = dict[str, Any]
 
-_STOPPABLE_ROLES = ("worker", "kept", "task", "child")
-_SUSPENDABLE_ROLES = ("kernel", "kept")
 
+def render(view: View, kernels: list[Kernel], strays: Collection[int] = ()) -> _Json:
+    """Returns the view for a server with these kernels.
 
-def render(view: View, kernels: list[Kernel]) -> _Json:
-    """Returns the view for a server with these kernels. Only their processes get buttons."""
+    Only their processes get buttons, and the `strays` that its earlier kernels have left running.
+    """
     kernel_by_pid: dict[int | None, Kernel] = {kernel.pid: kernel for kernel in kernels}
     owners = view.by_owner()
     return {
         "places": [_place(place) for place in view.places],
         "owners": [
-            _owner(key, holdings, kernel_by_pid.get(holdings[0].process.kernel), view)
+            _owner(key, holdings, kernel_by_pid.get(holdings[0].process.kernel), view, strays)
             for key, holdings in owners.items()
         ],
+        "users": [_user(user, view) for user in users.totals(view)],
         "statuses": {k.id: _status(owners.get(str(k.pid), []), view) for k in kernels},
     }
 
@@ -48,9 +59,7 @@ def _role(process: Process) -> str:
 
 
 def _total(holdings: list[Holding]) -> str:
-    """Returns what the holdings hold together, which is unknown if any one's figure is."""
-    figures = [holding.memory for holding in holdings]
-    return size(None if None in figures else sum(filter(None, figures)))
+    return size(total(holding.memory for holding in holdings))
 
 
 def _place(place: Place) -> _Json:
@@ -63,6 +72,7 @@ def _place(place: Place) -> _Json:
         "total": None if place.total is None else size(place.total),
         "free": None if place.free is None else size(place.free),
         "unattributed": size(place.unattributed) if place.lists_unattributed else None,
+        "remainder": place.remainder.capitalize(),
         "segments": [_segment(segment, place) for segment in place.segments()],
         "sensors": _sensors(card) if card else None,
         "sample": {"memory": place.percent_used, "load": place.load},
@@ -73,7 +83,7 @@ def _segment(segment: Segment, place: Place) -> _Json:
     if segment.process:
         name = "Reserved for " * (segment.kind == "reserved") + _name(segment.process)
     else:
-        name = "Unattributed" if place.card else "Other programs"
+        name = place.remainder.capitalize()
     return {
         "kind": segment.kind,
         "percent": place.percent(segment.size),
@@ -93,64 +103,81 @@ def _sensors(card: Card) -> _Json:
     }
 
 
-def _owner(key: str, holdings: list[Holding], kernel: Kernel | None, view: View) -> _Json:
-    """Returns a notebook or another program. `kernel` is set if this server runs it."""
-    first = holdings[0].process
-    name = _name(first)
-    holds = any(holding.state == "held" for holding in holdings)
+def _user(user: users.Totals, view: View) -> _Json:
+    details = [wording.places(user.gpus)]
+    if user.reserved:
+        details.append(f"{size(user.reserved)} reserved")
+    idle = _idle(user.idle_since, user.idle_at_least, view)
+    longest = f"Idle for longest: {user.idle_owner} (pid {user.idle_pid})"
     return {
-        "key": key,
-        "name": _text(name, first.notebook or first.command or first.unknown.get("user")),
-        "aside": os.path.dirname(kernel.path or "") if kernel else first.user,
-        "colour": holdings[0].colour,
-        "total": _text(_total(holdings), first.unknown.get("memory")) if holds else None,
-        "kernel": kernel and kernel.as_json(),
-        "suspend": _suspend(holdings, kernel) if kernel and view.snapshot.cards else None,
-        "lone": len(holdings) == 1 and first.share is None and first.role in (None, "kernel"),
-        "holdings": [_holding(holding, name, kernel, view) for holding in holdings],
+        "name": user.user or "Unknown",
+        "total": size(user.held),
+        "details": " · ".join(details),
+        "idle": idle and _text(f"{size(user.idle)} {idle['text']}", longest),
     }
 
 
-def _identity(process: Process) -> _Json:
-    """Returns what names a process in a request to act on it."""
-    return {"pid": process.pid, "started": process.started}
+def _owner(
+    key: str, holdings: list[Holding], kernel: Kernel | None, view: View, strays: Collection[int]
+) -> _Json:
+    """Returns a notebook or another program. `kernel` is set if this server runs it."""
+    first = holdings[0].process
+    path, name = wording.notebook(first), view.name(first)
+    holds = any(holding.state == "held" for holding in holdings)
+    is_ours = kernel is not None or first.pid in strays
+    drawn = [
+        _holding(h, buttons.of_holding(h, holdings, name, kernel) if is_ours else [], view)
+        for h in holdings
+    ]
+    is_plain = first.share is None and first.role in (None, "kernel") and not drawn[0]["buttons"]
+    return {
+        "key": key,
+        "name": _text(_name(first), path or first.command or first.unknown.get("user")),
+        # Where the name has a namesake, the folders that tell them apart must not be cut away.
+        "folder": os.path.dirname(name if "/" in name or not kernel else path or "")
+        if path
+        else "",
+        "user": None if kernel else first.user,
+        "colour": holdings[0].colour,
+        "total": _text(_total(holdings), first.unknown.get("memory")) if holds else None,
+        "kernel": kernel and kernel.as_json(),
+        "sessions": [_session(session, view) for session in kernel.sessions] if kernel else [],
+        "buttons": buttons.of_kernel(holdings, name, kernel) if kernel else [],
+        "lone": len(holdings) == 1 and is_plain,
+        "holdings": drawn,
+    }
 
 
-def _suspend(holdings: list[Holding], kernel: Kernel) -> _Json | None:
-    """Returns the process for a Suspend button to name, if the kernel is to have one."""
-    holders = (h.process for h in holdings if h.state == "held")
-    process = next((each for each in holders if each.role in _SUSPENDABLE_ROLES), None)
-    return _identity(process) if process and kernel.state != "busy" else None
+def _session(session: Session, view: View) -> _Json:
+    title = session.title or ""
+    return {"name": view.names.get(title, title), "path": session.path, "type": session.type}
 
 
-def _holding(holding: Holding, owner: str, kernel: Kernel | None, view: View) -> _Json:
+def _holding(holding: Holding, offered: list[_Json], view: View) -> _Json:
     process, now = holding.process, view.snapshot.time
     label = wording.command(process) if process.role == "child" else _role(process)
     age = "" if process.started is None else f" · {wording.rough_duration(now - process.started)}"
-    held = holding.state == "held"
-    # Any other reservation or place in the queue may be for a worker that does not exist yet.
-    ours = kernel is not None and (held or process.suspended)
+    parts = "\n".join(f"{part.place}: {_figure(part)}" for part in holding.parts)
+    blocks = holding.state in ("held", "reserved")
     return {
-        "process": _identity(process),
-        "place": holding.place,
+        "process": buttons.identity(process),
         "state": holding.state,
         "label": _text(label, process.command or process.unknown.get("command")),
-        "figure": _text(_figure(holding), process.unknown.get("memory")),
-        "details": f"{holding.place} · pid {process.pid}{age}",
-        "idle": _idle(process, kernel, now) if kernel and held and view.snapshot.cards else None,
+        "figure": _text(_figure(holding), process.unknown.get("memory") or parts or None),
+        "details": _text(f"{holding.place} · pid {process.pid}{age}", parts or None),
+        "idle": _idle(process.idle_since, process.idle_at_least, view) if blocks else None,
         "note": (note := holding.note) and note[0].upper() + note[1:],
+        "overShare": any(part.process.over_share for part in (holding, *holding.parts)),
         "countdown": _countdown(process, now),
-        "releasable": ours and wording.is_resting(process),
-        "releaseWarning": _release_warning(process, owner),
-        "stop": _stop(process, owner) if ours and process.role in _STOPPABLE_ROLES else None,
+        "buttons": offered,
     }
 
 
 def _figure(holding: Holding) -> str:
     """Returns ``1.5 GiB``, ``1.5 / 4 GiB``, ``4 GiB reserved``, ``waiting for 4 GiB`` or so."""
     held, share = size(holding.memory), size(holding.process.share)
-    if holding.state == "suspended":
-        return "suspended"
+    if holding.state in ("suspended", "slurm"):
+        return figure(holding)
     if holding.state != "held":
         return f"{share} reserved" if holding.state == "reserved" else f"waiting for {share}"
     if holding.process.share is None:
@@ -159,13 +186,13 @@ def _figure(holding: Holding) -> str:
     return f"{held.removesuffix(share[share.index(' ') :])} / {share}"
 
 
-def _idle(process: Process, kernel: Kernel, now: float) -> str | None:
-    """Returns the mark for a process that holds GPU memory while its kernel runs nothing."""
-    # A worker or a task is at work by definition, even while its kernel is not.
-    if kernel.state != "idle" or process.role in ("worker", "task") or process.waiting_for:
+def _idle(since: float | None, at_least: bool, view: View) -> _Json | None:
+    """Returns the mark for memory that is held or reserved while nothing runs."""
+    if since is None:
         return None
-    seconds = now - (kernel.last_activity or now)
-    return f"idle {wording.rough_duration(seconds)}" if seconds >= 60 else "idle"
+    why = "It has done no work while it was watched, and may have been idle for longer"
+    time = wording.idle_time(since, at_least, view.snapshot.time)
+    return _text(f"idle {time}".strip(), why if at_least else "No cell or other work has run")
 
 
 def _countdown(process: Process, now: float) -> str | None:
@@ -179,34 +206,15 @@ def _countdown(process: Process, now: float) -> str | None:
     return f"Release in {clock if whole < 3600 else format_duration(whole)}"
 
 
-def _release_warning(process: Process, owner: str) -> str | None:
-    """Returns what to confirm before a release, if that would end work."""
-    if not process.waiting_for:
-        return None
-    return (
-        f"The kept worker of {owner} is waiting for {wording.printable(process.waiting_for)}. "
-        "A release ends that work, and brings the values back as they are now."
-    )
-
-
-def _stop(process: Process, owner: str) -> _Json:
-    """Returns the words of a Stop button, and of the dialog that asks for confirmation."""
-    kept = process.role == "kept"
-    loss = "Values that it has not handed back are" if kept else "Its unfinished work is"
-    return {
-        "label": f"Stop {_role(process).lower()} of {owner}",
-        "question": f"Stop this {'process' if process.role == 'child' else 'worker'}?",
-        "warning": f"{_role(process)} (pid {process.pid}) of {owner} will end. {loss} lost. "
-        "The kernel keeps running.",
-    }
-
-
 def _status(holdings: list[Holding], view: View) -> _Json:
     """Returns the status bar's text for the notebook that has these holdings."""
     cards = view.snapshot.cards
     lines = [
         f"{_role(h.process)}: {size(h.memory)} on {h.place}" for h in holdings if h.state == "held"
     ]
+    jobs = [holding for holding in holdings if holding.job]
+    if jobs and not (cards and lines):
+        return _text(f"Slurm: {figure(jobs[0])}", "\n".join(job.note or "" for job in jobs))
     if not cards:
         return _text(f"Host: {_total(holdings)}", "\n".join(lines + view.notices))
     if not lines and any(holding.state == "waiting" for holding in holdings):
@@ -216,6 +224,10 @@ def _status(holdings: list[Holding], view: View) -> _Json:
             f"{_role(h.process)}, {h.place}: {wording.suspension(h.process)}" for h in suspended
         )
         return _text("GPU: suspended", "\n".join(costs))
+    # The notebook may well be on the GPU that does not say.
+    if not lines and (silent := [c for c in cards if c.error or "processes" in c.unknown]):
+        why = silent[0].error or silent[0].unknown["processes"]
+        return _text(f"GPU: {NOT_AVAILABLE}", f"{wording.gpu_label(silent[0])}: {why}.")
     # In a container the driver may give the host's pids, or none. Then absence proves nothing.
     named = any(process.started for card in cards for process in card.processes)
     if not named and any((card.used or 0) >= NOTEWORTHY for card in cards):
