@@ -86,15 +86,45 @@ def test_patches_that_a_call_or_a_decorator_makes(new_notebook, pandas_server, p
     assert nb.eval("(df.name, int(df.a.sum()))") == ("test", 0)
 
 
-def test_a_librarys_setters(nb, library):
-    library(
-        "tool",
-        "_level, _options = 0, {'fast': False}\n"
-        "def set_level(level):\n    global _level\n    _level = level\n"
-        "def set_option(key, value):\n    _options[key] = value",
-    )
-    nb.quiet("import tool; tool.set_level(3); tool.set_option('fast', True)")
-    assert nb.quiet("import tool; print(tool._level, tool._options)") == "3 {'fast': True}\n"
+TOOL = """
+import threading, zlib
+_level, _options, _state, PATHS = 0, {"fast": False}, threading.local(), ["a"]
+class Backend:
+    name = "cpu"
+    @classmethod
+    def use(cls, name): cls.name = name
+def set_level(level):
+    global _level
+    _level = level
+def set_option(key, value): _options[key] = value
+def enable_tracing(): _state.tracing = True
+set_native = zlib.crc32
+"""
+
+
+def test_a_librarys_setters_and_containers(nb, library):
+    library("tool", TOOL)
+    nb.quiet("""
+        import logging, tool
+        tool.set_level(3); tool.set_option("new", 1); tool.enable_tracing(); tool.Backend.use("gpu")
+        tool.PATHS.append("b"); logging.addLevelName(5, "TRACE")
+    """)
+    nb.quiet("tool.PATHS.remove('a')")
+    show = """
+        print(tool._level, tool._options, tool._state.tracing, tool.Backend.name, tool.PATHS)
+        print(logging.getLevelName(5))
+    """
+    expected = "3 {'fast': False, 'new': 1} True gpu ['b']\nTRACE\n"
+    assert nb.quiet(show) == nb.run(show) == expected
+
+
+def test_a_setter_whose_effect_cannot_be_found_is_named(nb, library):
+    library("tool", TOOL)
+    nb.run("import io, locale, sys, tool; sys.stderr = io.StringIO()")
+    nb.run("tool.set_level(1); tool.set_native(b''); locale.setlocale(locale.LC_ALL, 'C')")
+    nb.quiet("pass")
+    named = sorted(line.split()[2] for line in nb.eval("sys.stderr.getvalue()").splitlines())
+    assert named == ["locale.setlocale(…)", "tool.set_native(…)"]
 
 
 def test_a_patch_that_cannot_be_transferred_is_named_once(nb):

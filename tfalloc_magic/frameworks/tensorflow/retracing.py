@@ -27,11 +27,19 @@ _PLAIN = (type(None), bool, int, float, str)
 _TRACED = ("call", "__call__", "update_state", "result", "compute_loss", "compute_metrics")
 
 
+def _layers(model: Any) -> list[Any]:
+    """Returns a model with its layers, and those of the models in it."""
+    found = {id(model): model}
+    for part in (parts := [model]):  # It grows.
+        parts += [
+            found.setdefault(id(x), x) for x in getattr(part, "layers", ()) if id(x) not in found
+        ]
+    return parts
+
+
 def _notebooks_functions(model: Any, kind: str) -> Iterator[Any]:
     """Yields the notebook's code that a trace of this kind starts from."""
-    parts = [model]
-    for part in parts:  # It grows.
-        parts += [layer for layer in getattr(part, "layers", ()) if layer not in parts]
+    parts = _layers(model)
     if kind != "predict":
         loss = getattr(model, "loss", None)
         losses = list(loss.values()) if isinstance(loss, dict) else loss
@@ -48,8 +56,7 @@ def _frozen_values(model: Any, kind: str) -> dict[str, str]:
     """Returns what a trace would freeze now, by its name in a notice."""
     values = {}
     if kind == "train":
-        trainable = set(map(id, model.trainable_weights))
-        values[_TRAINABLE] = "".join(str(int(id(w) in trainable)) for w in model.weights)
+        values[_TRAINABLE] = "".join(str(int(layer.trainable)) for layer in _layers(model))
     functions = list(_notebooks_functions(model, kind))
     for function in functions:  # It grows.
         reads, words = analysis.of_code(function.__code__)

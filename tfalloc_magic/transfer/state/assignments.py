@@ -6,6 +6,7 @@ library.
 """
 
 import functools
+import operator
 import sys
 import types
 from contextlib import suppress
@@ -14,8 +15,8 @@ from typing import Any, NamedTuple
 from tfalloc_magic.imports import after_import, is_imported
 from tfalloc_magic.transfer import left_behind
 from tfalloc_magic.transfer.records import UNSET, Absent, package_of
-from tfalloc_magic.transfer.reducers import modules, trial
-from tfalloc_magic.transfer.state.cell_reading import Chain
+from tfalloc_magic.transfer.reducers import instances, modules, trial
+from tfalloc_magic.transfer.state.cell_reading import CONTENTS, Chain
 
 # What runs the cells. Each process needs its own.
 MACHINERY = (
@@ -25,19 +26,21 @@ MACHINERY = (
 # Each process has its own of these, or a state provider has them.
 _NOT_WATCHED = (
     "sys.std", "sys.__std", "sys.path", "sys.modules", "sys.meta_path", "sys.excepthook",
-    "sys.displayhook", "os.environ", "pandas.options", "builtins.get_ipython",
+    "sys.displayhook", "warnings.filters", "logging.root", "os.environ", "pandas.options",
+    "builtins.get_ipython",
 )  # fmt: skip
 
 
 class Place(NamedTuple):
-    """An attribute under a module or, with a `key`, an item of the dict that is there."""
+    """An attribute under a module or, with a `key`, an item or the contents of what is there."""
 
     module: str
     path: Chain
     key: tuple[Any, ...] = ()
 
     def __str__(self) -> str:
-        return ".".join((self.module, *self.path)) + "".join(f"[{key!r}]" for key in self.key)
+        item = "".join("[…]" if key is CONTENTS else f"[{key!r}]" for key in self.key)
+        return ".".join((self.module, *self.path)) + item
 
     def _owner(self) -> Any:
         path = self.path if self.key else self.path[:-1]
@@ -48,7 +51,7 @@ class Place(NamedTuple):
         with suppress(Exception):
             owner = self._owner()
             if self.key:
-                return owner[self.key[0]]
+                return owner.copy() if self.key[0] is CONTENTS else owner[self.key[0]]
             if isinstance(owner, type) or type(owner) is types.ModuleType:
                 return vars(owner)[self.path[-1]]
             return getattr(owner, self.path[-1])
@@ -56,7 +59,9 @@ class Place(NamedTuple):
 
     def set(self, value: Any) -> None:
         """Sets the value, or deletes it if that is UNSET."""
-        if self.key and value is UNSET:
+        if self.key == (CONTENTS,):
+            instances.FILLS[type(value)](self._owner(), value)
+        elif self.key and value is UNSET:
             del self._owner()[self.key[0]]
         elif self.key:
             self._owner()[self.key[0]] = value
@@ -64,6 +69,13 @@ class Place(NamedTuple):
             delattr(self._owner(), self.path[-1])
         else:
             setattr(self._owner(), self.path[-1], value)
+
+    def is_same(self, now: Any, before: Any) -> bool:
+        """Tells whether two results of `get` stand for the same state."""
+        if self.key != (CONTENTS,) or type(now) is not type(before) or now is UNSET:
+            return now is before
+        parts = [[*x, *x.values()] if type(x) is dict else [*x] for x in (now, before)]
+        return len(now) == len(before) and all(map(operator.is_, *parts))
 
 
 _NEVER_SEEN = object()
@@ -87,7 +99,8 @@ def watch(place: Place) -> None:
 def watch_store(chain: Chain, key: Any, found: list[Any]) -> None:
     """Watches what `a.b.c = …` or `a.b.c[key] = …` sets. `found` is what a, b and c stand for."""
     depth = len(chain) - 1
-    if len(found) < depth or (key is not UNSET and [*map(type, found[depth:])] != [dict]):
+    holders = (dict, list, set) if key is CONTENTS else (dict,)
+    if len(found) < depth or not (key is UNSET or any(type(x) in holders for x in found[depth:])):
         return
     start: tuple[str, Chain] | None
     for index in reversed(range(depth)):  # The last one that another process can find.
@@ -109,7 +122,7 @@ def collect(reduce: trial.Reduce) -> dict[str, list[Any]]:
     """Returns the newest value of every place, by the place's name, for `apply` elsewhere."""
     for place, before in list(_seen.items()):
         now = _seen[place] = place.get()
-        if now is before:
+        if place.is_same(now, before):
             continue
         _latest.pop(place, None)
         if (kind := trial.obstacle(now, reduce)) is None:

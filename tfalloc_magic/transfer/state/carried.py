@@ -75,9 +75,9 @@ def _read_cells(namespace: dict[str, Any]) -> None:
             notebook_imports.note(reading)
             for chain, key in reading.stores:
                 assignments.watch_store(chain, key, follow(chain))
-            for chain, text in set(reading.calls):
+            for chain in set(reading.calls):
                 if len(found := follow(chain)) == len(chain):
-                    authors |= library_calls.note(found[-1], text)
+                    authors |= library_calls.note(chain, found, chain in reading.certain_calls)
         if reading.sets_unnamed:
             authors.add("__main__")
     if authors:

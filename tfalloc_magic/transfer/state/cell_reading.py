@@ -11,6 +11,9 @@ from tfalloc_magic.transfer.records import UNSET, StandIn, canonical
 
 Chain = tuple[str, ...]
 """The names in an expression such as `a.b.c`."""
+CONTENTS = ...
+"""In place of a key: all that a list, set or dict holds."""
+_MUTATORS = {"append", "extend", "insert", "remove", "add", "discard", "update", "pop", "clear"}
 
 
 @dataclass
@@ -18,9 +21,12 @@ class Reading:
     """What a cell's statements, and those of the functions in it, do."""
 
     stores: list[tuple[Chain, Any]] = field(default_factory=list)
-    """Each attribute that it sets or deletes, with UNSET; and each dict, with a constant key."""
-    calls: list[tuple[Chain, str]] = field(default_factory=list)
-    """Its decorators, and the calls whose result it drops, each with its text."""
+    """Each attribute that it sets or deletes, with UNSET; and each container, with a constant
+    key or else with CONTENTS."""
+    calls: list[Chain] = field(default_factory=list)
+    """Its decorators, and the calls whose result it drops."""
+    certain_calls: set[Chain] = field(default_factory=set)
+    """Those of the calls that are statements of the cell itself, in no function or branch."""
     sets_unnamed: bool = False
     """Whether it sets attributes on owners that the source does not name, as a loop does."""
     aliases: dict[str, str] = field(default_factory=dict)
@@ -36,7 +42,7 @@ def read(source: str) -> Reading:
     """Analyses a cell whose magics IPython has already turned into Python."""
     reading, loop_variables = Reading(), set()
     try:
-        nodes = list(ast.walk(ast.parse(source)))
+        nodes = list(ast.walk(tree := ast.parse(source)))
     except (SyntaxError, ValueError, RecursionError):
         return reading
     for node in nodes:
@@ -47,6 +53,10 @@ def read(source: str) -> Reading:
                 reading.stores.append((_chain(node), UNSET))
             case ast.Subscript(owner, ast.Constant(key), ast.Store() | ast.Del()):
                 reading.stores.append((_chain(owner), key))
+            case ast.Subscript(owner, _, ast.Store() | ast.Del()):
+                reading.stores.append((_chain(owner), CONTENTS))
+            case ast.Call(ast.Attribute(owner, method)) if method in _MUTATORS:
+                reading.stores.append((_chain(owner), CONTENTS))
             case ast.Call(ast.Name("setattr" | "delattr"), [owner, ast.Constant(str(name)), *_]):
                 reading.stores.append(((*_chain(owner), name), UNSET))
             case ast.Call(ast.Name("setattr")):
@@ -59,6 +69,7 @@ def read(source: str) -> Reading:
                 loop_variables.add(name)
             case ast.Import() | ast.ImportFrom(level=0):
                 _note_import(node, reading)
+    reading.certain_calls = {_callee(node.value) for node in tree.body if type(node) is ast.Expr}
     reading.sets_unnamed |= any(
         len(chain) == 2 and chain[0] in loop_variables for chain, _ in reading.stores
     )
@@ -72,9 +83,8 @@ def _chain(node: ast.AST) -> Chain:
     return (node.id if isinstance(node, ast.Name) else "",)
 
 
-def _callee(node: ast.expr) -> tuple[Chain, str]:
-    chain = _chain(node.func if isinstance(node, ast.Call) else node)
-    return chain, ".".join(chain) + "(…)"
+def _callee(node: ast.expr) -> Chain:
+    return _chain(node.func if isinstance(node, ast.Call) else node)
 
 
 def _note_import(node: ast.Import | ast.ImportFrom, reading: Reading) -> None:

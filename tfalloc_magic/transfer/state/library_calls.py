@@ -5,12 +5,14 @@ So the bytecode of what a cell calls is read instead:
 
 - If it sets attributes, the libraries are searched for code that belongs to the caller's side.
   No earlier state is needed for that, since pandas, say, holds none of tqdm's code by itself.
-- If it is named like a setter, the globals that it assigns are watched.
+- If it is named like a setter, the globals that it assigns are watched. One that has none, as it
+  works in native code or deeper in its library, gets a notice.
 """
 
 import dis
 import functools
 import inspect
+import itertools
 import re
 import sys
 import types
@@ -20,37 +22,70 @@ from typing import Any
 from tfalloc_magic.transfer import left_behind, plugins
 from tfalloc_magic.transfer.records import package_of
 from tfalloc_magic.transfer.reducers import instances, modules
-from tfalloc_magic.transfer.state import assignments
+from tfalloc_magic.transfer.state import assignments, providers
 from tfalloc_magic.transfer.state.assignments import Place
+from tfalloc_magic.transfer.state.cell_reading import CONTENTS, Chain
 
 _NOTEBOOK = "__main__"
-_SETTER = re.compile(r"(set|enable|disable|use|configure|register)(_|$|[A-Z])")
+_SETTER = re.compile(r"(set|enable|disable|use|configure|register)(_|$|[A-Z])|addLevelName")
 _CONFIGURES = re.compile(r"set|enable|disable|use$|config|register|patch|install|init|seed|update")
-# State providers have what the calls of these change.
-_PROVIDED = ("matplotlib", "seaborn", "pandas", "sklearn", "mlflow", "absl")
+# State providers have what the calls of these change, besides those with a provider of their name.
+_PROVIDED = ("seaborn", "absl")
+# What a setter's code mentions if it only passes its work on to such a library.
+_PASSES_ON = {"setLevel", "addHandler", "removeHandler", "propagate", "environ", "rcParams", "seed"}
+# The standard library's other setters concern the process itself, as `gc.disable` does.
+_STANDARD_SETTERS = re.compile(
+    r"locale\.setlocale|socket\.setdefaulttimeout|(csv|codecs|sqlite3)\.register|mimetypes\.add_type"
+)
 _DEPTH = 3
-_PLAIN = (type(None), bool, int, float, str, tuple)
+_FILLS = {"STORE_SUBSCR", "update", "append", "add"}
 
 
-def note(callee: Any, text: str) -> set[str]:
-    """Watches what a setter assigns. Returns whose code the call may have put into libraries."""
-    function = modules.function_in(callee)
-    home = getattr(function, "__globals__", {}).get("__name__") or ""
-    if not function:
+def note(chain: Chain, found: list[Any], is_certain: bool) -> set[str]:
+    """Watches what a call may have set. Returns whose code it may have put into libraries.
+
+    `found` is what each name in the chain stands for. Only a call that `is_certain` gets a notice.
+    """
+    name, function = chain[-1], modules.function_in(found[-1])
+    if function and _is_users(function.__globals__.get("__name__")):
+        authors = {_NOTEBOOK, package_of(function.__globals__.get("__name__"))}
+        return authors if _sets_attributes(function) else set()
+    function = function and (modules.function_in(inspect.unwrap(function)) or function)
+    root = (
+        found[0].__name__ if issubclass(type(found[0]), types.ModuleType) else found[0].__module__
+    )
+    package, text = package_of(root), ".".join(chain) + "(…)"
+    if _is_users(root) or package in assignments.MACHINERY or plugins.is_heavy_package(package):
         return set()
-    if home == _NOTEBOOK or modules.is_users(sys.modules.get(home)):
-        return {_NOTEBOOK, package_of(home)} if _sets_attributes(function) else set()
-    function = modules.function_in(inspect.unwrap(function)) or function
-    package = package_of(function.__globals__.get("__name__"))
-    if modules.is_always_there(package) or plugins.is_heavy_package(package):
+    is_watched = bool(function and _SETTER.match(name) and _watch_globals(function, found, package))
+    if modules.is_always_there(package):
+        if is_certain and _STANDARD_SETTERS.match(f"{package}.{name}"):
+            _report(text)
         return set()
-    if package in _PROVIDED:  # Its own code is no sign of a patch, but an accessor's class is.
-        return {_NOTEBOOK} if function.__name__.startswith("register") else set()
-    if _SETTER.match(function.__name__):
-        _watch_globals(function)
-    if _CONFIGURES.search(function.__name__):
+    if _has_provider(package):  # Its own code is no sign of a patch, but an accessor's class is.
+        return {_NOTEBOOK} if name.startswith("register") else set()
+    if _CONFIGURES.search(name):
         left_behind.suspects[text] = package
-    return {_NOTEBOOK, package} if _sets_attributes(function) else set()
+    if function and _sets_attributes(function):
+        return {_NOTEBOOK, package}
+    mentioned = {word for code, _ in _codes(function) for word in code.co_names} if function else ()
+    if is_certain and _SETTER.match(name) and not is_watched and _PASSES_ON.isdisjoint(mentioned):
+        _report(text)
+    return set()
+
+
+def _is_users(module: Any) -> bool:
+    return module == _NOTEBOOK or modules.is_users(sys.modules.get(module))
+
+
+def _has_provider(package: str) -> bool:
+    return package in _PROVIDED or any(package == known.module for known in providers.known())
+
+
+def _report(call: str) -> None:
+    left_behind.report(
+        f"What {call} has set may hold only in the process that ran it. {left_behind.SETUP_ADVICE}"
+    )
 
 
 def _codes(function: types.FunctionType) -> Iterator[tuple[types.CodeType, dict[str, Any]]]:
@@ -74,37 +109,48 @@ def _codes(function: types.FunctionType) -> Iterator[tuple[types.CodeType, dict[
 
 
 @functools.lru_cache(maxsize=1024)
-def _stores(code: types.CodeType) -> tuple[bool, list[str], bool]:
-    """Returns whether code sets others' attributes, the globals it sets, and if it sets items."""
-    attributes, names, items = "setattr" in code.co_names, [], "update" in code.co_names
-    previous = None
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "STORE_ATTR":
-            attributes |= "self" not in str(previous)
-        elif instruction.opname == "STORE_GLOBAL":
-            names.append(instruction.argval)
-        items |= instruction.opname == "STORE_SUBSCR"
-        previous = instruction.argval
-    return attributes, names, items
+def _sets_attributes_itself(code: types.CodeType) -> bool:
+    """Tells whether code sets attributes on anything but `self`."""
+    return "setattr" in code.co_names or any(
+        step.opname == "STORE_ATTR" and _last_loaded(previous) != ("self",)
+        for previous, step in itertools.pairwise(dis.get_instructions(code))
+    )
 
 
 def _sets_attributes(function: types.FunctionType) -> bool:
-    return any(_stores(code)[0] for code, _ in _codes(function))
+    return any(_sets_attributes_itself(code) for code, _ in _codes(function))
 
 
-def _watch_globals(setter: types.FunctionType) -> None:
-    """Watches the globals that a setter itself assigns, and the items of the dicts that it fills.
+def _watch_globals(setter: types.FunctionType, found: list[Any], package: str) -> bool:
+    """Watches the globals that a setter itself assigns or changes. Returns whether it has any.
 
     What it calls is left alone, since a flag such as `_initialised` would go without its effect.
     """
     code, scope = setter.__code__, setter.__globals__
-    _, names, sets_items = _stores(code)
-    for name in names:
-        assignments.watch(Place(scope["__name__"], (name,)))
-    for name in code.co_names if sets_items else ():
-        for key, value in scope[name].items() if type(scope.get(name)) is dict else ():
-            if type(key) is str and (type(value) in _PLAIN or _author(value) == _NOTEBOOK):
-                assignments.watch(Place(scope["__name__"], (name,), (key,)))
+    if _has_provider(package) and package != "logging":
+        return False
+    home, places = scope["__name__"], []
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for previous, step in itertools.pairwise(steps):
+        if step.opname == "STORE_GLOBAL":
+            places.append(Place(home, (step.argval,)))
+        elif step.opname == "STORE_ATTR" and previous.opname == "LOAD_GLOBAL":
+            places.append(Place(home, (previous.argval, step.argval)))
+        elif step.opname == "STORE_ATTR" and len(found) > 1:  # On its own class or object.
+            own = modules.name_of(found[-2]) or modules.member_name(home, found[-2])
+            if own and code.co_varnames[:1] == _last_loaded(previous):
+                places.append(Place(own[0], (*own[1].split("."), step.argval)))
+    if _FILLS & {*code.co_names, *(step.opname for step in steps)}:
+        held = [name for name in code.co_names if type(scope.get(name)) in (dict, list, set)]
+        places += [Place(home, (name,), (CONTENTS,)) for name in held]
+    for place in places:
+        assignments.watch(place)
+    return bool(places)
+
+
+def _last_loaded(step: dis.Instruction) -> tuple[Any, ...]:
+    """Returns the local variable that an instruction loads. Since Python 3.13, it may load two."""
+    return step.argval[-1:] if type(step.argval) is tuple else (step.argval,)
 
 
 def all_classes() -> list[type]:
