@@ -166,6 +166,14 @@ KINDS = {
         """,
         "parts, parts[0].unit, parts[1].note, parts[2].b, parts[3].default_factory",
     ),
+    "members with the names of a class's own attributes": (
+        """
+        class Proxy:
+            __name__ = "other"
+            __class__ = property(lambda self: int)
+        """,
+        "Proxy.__name__, Proxy().__name__, isinstance(Proxy(), int)",
+    ),
     "closures": (
         """
         def pair():

@@ -1,5 +1,7 @@
 """What TensorFlow and Keras keep outside any variable: registrations, and what a trace froze."""
 
+from importlib.metadata import version
+
 import pytest
 
 from tests.frameworks.tensorflow.cells import apart, assert_same
@@ -32,6 +34,27 @@ def test_dispatch_that_the_notebook_has_registered(tf_nb):
     )
 
 
+def test_an_extension_type_of_an_earlier_cell_can_be_saved(tf_nb):
+    assert_same(
+        tf_nb,
+        """
+        class Pair(tf.experimental.ExtensionType):
+            __name__ = "notebook.Pair"
+            a: tf.Tensor
+            class Spec:
+                rank = property(lambda self: self.a.shape.rank)
+        spec = Pair.Spec(tf.TensorSpec([]))
+        ---
+        print(spec.rank, type(spec) is Pair.Spec)
+        ---
+        module = tf.Module()
+        module.first = tf.function(lambda pair: pair.a, input_signature=[spec])
+        tf.get_logger().setLevel("ERROR"); tf.saved_model.save(module, "saved")
+        print(tf.saved_model.load("saved").first(Pair(2.0)), Pair.__name__)
+        """,
+    )
+
+
 def test_a_model_that_is_traced_again_with_other_values_is_named(tf_nb):
     trips = apart(
         tf_nb,
@@ -49,7 +72,9 @@ def test_a_model_that_is_traced_again_with_other_values_is_named(tf_nb):
         """,
     )
     assert [bool(trip.said) for trip in trips] == [False, False, True, False]
-    assert "model 'D'" in trips[2].said and "`trainable`, scale since" in trips[2].said
+    assert "model 'D'" in trips[2].said and "scale since" in trips[2].said
+    # Keras 2 itself goes back to how `trainable` was at `compile`.
+    assert ("`trainable`" in trips[2].said) != version("keras").startswith("2.")
 
 
 def test_a_tensor_in_the_kernel_is_immutable(tf_nb):

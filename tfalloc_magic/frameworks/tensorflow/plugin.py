@@ -101,6 +101,12 @@ def _restore_traces(obj: Any, traces: Any) -> None:
     _parked_traces[id(obj)] = traces
 
 
+def _extend_class(cls: type, reduction: Reduction) -> Reduction:
+    from tfalloc_magic.frameworks.tensorflow import extension_types
+
+    return extension_types.use_own_spec(cls, reduction)
+
+
 def _to_tensor(array: Any) -> Any:
     """Returns a tensor, or the array where there is no TensorFlow or no tensor of its dtype."""
     try:
@@ -146,6 +152,7 @@ PLUGIN = Plugin(
     is_container=kinds.is_tracked_container,
     public_name=_public_name,
     extend=_add_method_traces,
+    extend_class=_extend_class,
     to_tensor=_to_tensor,
     assign=lambda variable, value: variable.assign(value),
     registered_objects=_registered_objects,

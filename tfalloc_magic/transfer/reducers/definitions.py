@@ -7,13 +7,11 @@ file name and source, which tracebacks need, and so do frameworks that rewrite f
 import abc
 import ast
 import builtins
-import collections.abc
 import enum
 import functools
 import gc
 import linecache
 import marshal
-import numbers
 import os
 import sys
 import types
@@ -23,30 +21,22 @@ from collections.abc import Iterator
 from importlib.util import MAGIC_NUMBER
 from typing import Any
 
-from tfalloc_magic.private_names import Member
 from tfalloc_magic.transfer import analysis, plugins
 from tfalloc_magic.transfer.import_blocker import load
 from tfalloc_magic.transfer.records import FROZEN, Label, NotTransferable, Reduction, package_of
-from tfalloc_magic.transfer.reducers import generated, modules
+from tfalloc_magic.transfer.reducers import generated, modules, virtual_classes
 
 _FUNCTION_SLOTS = (
     "__defaults__", "__kwdefaults__", "__annotations__", "__doc__", "__module__", "__name__",
     "__qualname__",
 )  # fmt: skip
 # What must be in the body of a class when it is made, and cannot be set afterwards.
+_SHADOWING = ("__name__", "__class__")  # Setting these would change the class's own.
 _CREATION_KEYS = ("__module__", "__doc__", "__slots__", "__orig_bases__", "__annotations__")
 # What Python makes for each class by itself.
 _BOOKKEEPING = {"__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl"}
 _MODULE_MACHINERY = {"__builtins__", "__spec__", "__loader__"}
 _DESCRIPTORS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-# Nothing public lists the classes that `register` was called with.
-_ABC_STATE = Member("abc", "_get_dump")
-_STANDARD_ABCS: list[type] = [
-    member
-    for module in (collections.abc, numbers)
-    for member in vars(module).values()
-    if isinstance(member, abc.ABCMeta)
-]
 
 
 class Source:
@@ -283,6 +273,7 @@ def _members(cls: type) -> dict[str, Any]:
         key: value
         for key, value in vars(cls).items()
         if key not in _BOOKKEEPING
+        and key not in _SHADOWING
         and not (isinstance(value, _DESCRIPTORS) and value.__objclass__ is cls)
         and not generated.is_generated(cls, value)
     }
@@ -305,7 +296,7 @@ def reduce_class(cls: type) -> Reduction:
     if type(cls).__module__ == "_ctypes":
         raise NotTransferable("a class of ctypes is laid out in C. Define it in a set-up cell")
     class_id = _class_ids[register(cls, _class_ids.get(cls) or uuid.uuid4().hex)]
-    initial = {key: vars(cls)[key] for key in _CREATION_KEYS if key in vars(cls)}
+    initial = {key: vars(cls)[key] for key in _CREATION_KEYS + _SHADOWING if key in vars(cls)}
     initial["__qualname__"] = cls.__qualname__
     if type(cls) in (type, abc.ABCMeta):
         initial.pop("__annotations__", None)  # Only some metaclasses need them this early.
@@ -320,7 +311,11 @@ def reduce_class(cls: type) -> Reduction:
     if type(cls).__name__ == "_TypedDictMeta":  # It adds this base itself, and refuses to get it.
         bases = tuple(base for base in bases if base is not dict)
     args = class_id, type(cls), cls.__name__, bases, initial, values
-    state = _members(cls), [dict(vars(member)) for member in _enum_members(cls)], _virtual(cls)
+    state = (
+        _members(cls),
+        [dict(vars(member)) for member in _enum_members(cls)],
+        virtual_classes.read(cls),
+    )
     return Reduction(_make_class, args, _fill_class, state, label=Label("class", cls.__name__))
 
 
@@ -344,17 +339,6 @@ def _new_member(cls: Any, value: Any, content: tuple[Any, ...]) -> Any:
 
 def _init_member(*_: Any) -> None:
     """Does nothing, as a member's attributes are transferred."""
-
-
-def _virtual(cls: type) -> tuple[list[type], list[type]]:
-    """Returns the classes registered with this one, and the standard ABCs it is registered with."""
-    parents = [parent for parent in _STANDARD_ABCS if cls in _registered_with(parent)]
-    return _registered_with(cls) if isinstance(cls, abc.ABCMeta) else [], parents
-
-
-def _registered_with(parent: type) -> list[type]:
-    found = filter(None, (reference() for reference in _ABC_STATE()(parent)[0]))
-    return sorted(found, key=lambda cls: (str(cls.__module__), cls.__qualname__))
 
 
 def _enum_members(cls: type) -> list[Any]:
@@ -399,7 +383,7 @@ def _make_class(
 
 def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
     """Sets the members of a class, and removes those that the other end has deleted."""
-    members, enum_states, (virtual_children, virtual_parents) = state
+    members, enum_states, registrations = state
     for key in _members(cls).keys() - members.keys():
         if not key.startswith("__"):  # Each version of Python adds some of its own.
             type.__delattr__(cls, key)
@@ -408,8 +392,4 @@ def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
     for member, attributes in zip(_enum_members(cls), enum_states, strict=True):
         vars(member).update(attributes)
     generated.regenerate(cls)
-    for child in virtual_children:
-        if isinstance(child, type):  # Not one that is parked.
-            abc.ABCMeta.register(cls, child)
-    for parent in virtual_parents:
-        parent.register(cls)
+    virtual_classes.restore(cls, *registrations)
