@@ -88,7 +88,6 @@ STORES = Attribute("Tracker", "config")
 LOSS_IDS = Attribute("Layer", "_loss_ids")
 LOSSES = Attribute("Layer", "_losses")
 VARIABLE_INDICES = Attribute("Optimizer", "_trainable_variables_indices")
-TRAINED_VARIABLES = Attribute("Optimizer", "_trainable_variables")
 
 # Keras 2: process state.
 NAME_COUNTERS_2 = KerasMember("src.backend", "get_default_graph_uid_map")
@@ -127,6 +126,7 @@ EXCLUDED_FROM_DECAY = Attribute("Optimizer", "_exclude_from_weight_decay")
 IMAGE_INDICES = Attribute("Iterator", "_flow_index")
 
 # Attributes that only some objects or versions have, and that are handled where they exist.
+TRAINED_VARIABLES = "_trainable_variables"
 TRACE_2 = "train_tf_function"
 REFERENCE_COUNTS_2 = "_obj_reference_counts_dict"
 TENSORBOARD_WRITERS = {"_writers": dict, "_prev_summary_state": list}

@@ -140,7 +140,7 @@ def _export_addresses(attributes: Attributes) -> None:
 
     A variable cannot be a key, so the tables become lists of pairs.
     """
-    export = address_exporter(attributes.get(compat.TRAINED_VARIABLES.name, ()))
+    export = address_exporter(attributes.get(compat.TRAINED_VARIABLES, ()))
     tables = {}
     for name in _tables(compat.VARIABLE_INDICES, attributes, int):
         table, attributes[name] = attributes[name], None
