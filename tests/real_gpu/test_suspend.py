@@ -71,6 +71,15 @@ def test_an_unchanged_notebook(new_kernel, trainer, tmp_path):
     assert losses == ordinary_losses(tmp_path, trainer, 2)
 
 
+def test_a_suspended_kernel_reads_the_gpus_and_survives_other_callers_of_nvml(new_kernel):
+    kernel = new_kernel()
+    kernel.ok(f"{SETTINGS} suspend=now\nimport tfalloc_magic, pynvml")
+    kernel.ok("import tensorflow as tf; t = tf.ones(3)")
+    result = kernel.ok("%tfalloc\nbool(tfalloc_magic.snapshot().cards[0].free)", timeout=20)
+    assert (result.value, result.stderr) == ("True", "") and suspended(kernel.pid)
+    assert kernel.ok("pynvml.nvmlInit(); pynvml.nvmlDeviceGetCount() > 0", 20).value == "True"
+
+
 @pytest.mark.timeout(1800)
 def test_cycles_at_random_moments_change_no_bit(new_kernel, trainer, tmp_path):
     kernel, chance, cycles = new_kernel(), random.Random(0), 0

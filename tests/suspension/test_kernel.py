@@ -36,6 +36,16 @@ def test_it_leaves_the_gpu_after_each_cell_and_comes_back_only_for_the_gpu(new_n
         assert notebook.suspended
 
 
+def test_reading_the_gpus_needs_no_resume_unless_other_code_calls_nvml(new_notebook, driver):
+    notebook = new_notebook("mem=2GB suspend=now")
+    steps = driver.steps(notebook.pid)
+    notebook.ok("%tfalloc\nimport tfalloc_magic, pynvml")
+    assert notebook.eval("tfalloc_magic.snapshot().cards[0].used") == 0
+    assert driver.steps(notebook.pid) == steps
+    result = notebook.ok("pynvml.nvmlInit(); pynvml.nvmlDeviceGetCount()")
+    assert result.value == "1" and "Resumed in" in result.stderr
+
+
 def test_the_actions_and_a_timer(new_notebook):
     notebook = new_notebook(mib=0)
     assert "nothing to suspend" in notebook.ok("%tfalloc suspend").stdout

@@ -6,6 +6,7 @@ import psutil
 
 from tfalloc_magic.gpus import cuda_devices, nvml
 from tfalloc_magic.gpus.model import Card, Snapshot
+from tfalloc_magic.gpus.nvml_proxy import proxy
 
 _SIZES = ("total", "used", "free")
 _FROM_NVML = (*_SIZES, "processes", "utilization", "temperature", "power", "power_limit")
@@ -13,7 +14,7 @@ _FROM_NVML = (*_SIZES, "processes", "utilization", "temperature", "power", "powe
 
 def read(*, sensors: bool) -> Snapshot:
     """Returns the GPUs with their memory and pids; with `sensors`, also load, heat and power."""
-    snapshot = nvml.read(sensors=sensors)
+    snapshot = proxy.read(nvml.read, sensors=sensors)
     if not snapshot.cards and (cards := _cards_without_nvml(snapshot.error)):
         snapshot = replace(snapshot, cards=cards, error=None)
     if any(card.total is None for card in snapshot.cards):

@@ -7,6 +7,8 @@ outage. Errors are caught for each GPU and each field, and become ``None`` with 
 import contextlib
 import ctypes
 import os
+import pickle
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -247,3 +249,10 @@ if hasattr(os, "register_at_fork"):  # Windows has no fork.
 def read(*, sensors: bool) -> Snapshot:
     """Returns the GPUs with their memory and pids; with `sensors`, also load, heat and power."""
     return _gateway.read(sensors)
+
+
+def main() -> None:
+    """Runs as the helper of `nvml_proxy`: answers each byte of input with a pickled reading."""
+    while request := os.read(0, 1):
+        pickle.dump(read(sensors=bool(request[0])), sys.stdout.buffer)
+        sys.stdout.flush()

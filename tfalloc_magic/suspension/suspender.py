@@ -3,7 +3,7 @@
     RUNNING ──> SUSPENDING ──> SUSPENDED ──> RUNNING
                     └─ refused ─> RUNNING  └─ the restore fails ─> LOST
 
-In every state but RUNNING, the fault guard and the entry hook are in place.
+In every state but RUNNING, the fault guard, the entry hook and the proxy for NVML are in place.
 """
 
 import os
@@ -17,6 +17,7 @@ from importlib.util import find_spec
 
 from tfalloc_magic.errors import SuspendError
 from tfalloc_magic.gpus import cuda
+from tfalloc_magic.gpus.nvml_proxy import proxy
 from tfalloc_magic.notices import say
 from tfalloc_magic.settings.readers import YEAR
 from tfalloc_magic.shares.process import this_process
@@ -68,7 +69,7 @@ class Suspender:
         self._hook = EntryHook(self._on_entry)
         self._probes: list[threading.Thread] = []
         self._may_probe = threading.Event()
-        self._one_waiter = threading.Lock()
+        self._one_waiter = threading.RLock()  # A garbage collection can enter a framework again.
         self._refusal: messages.Refused | None = None
         self._news: list[str] = []
         self._busy = self._guardian_is_new = False
@@ -97,8 +98,9 @@ class Suspender:
             self._start_probes(gpus)
             self.state, self._refusal = State.SUSPENDING, None
             fault_guard.install()
-            self._hook.arm()
+            proxy.engage(self._link.python)
             self._link.send(messages.Suspend(shares, self.owner))
+            self._hook.arm()  # Last, since it may act at once, and waits for the answer.
 
     def await_suspend(self) -> None:
         """Waits for a suspension that is under way. Raises SuspendError if it is refused."""
@@ -235,10 +237,11 @@ class Suspender:
         self._may_probe.set()
         self._hook.disarm()
         fault_guard.remove()
+        proxy.disengage()
 
     def _forget_in_child(self) -> None:
         """Leaves the guardian to the parent. A forked child cannot use the GPU in any case."""
         self._link.close()
-        self.changed, self._one_waiter = threading.Condition(), threading.Lock()
+        self.changed, self._one_waiter = threading.Condition(), threading.RLock()
         self._link = GuardianLink(self.changed, self._handle)
         self._run_again()

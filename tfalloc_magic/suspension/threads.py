@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 import time
 from contextlib import suppress
@@ -15,6 +16,7 @@ _SAME_LOCK = 48
 _STACK_WORDS = 48
 """From the top of a waiting thread's stack, the frames of libc and their caller fit in this."""
 _WAKES = 30
+_DRIVER_LIBRARIES = re.compile(r"/lib(cuda|nvidia-ml)\.so")
 
 
 class CannotInspect(Exception):
@@ -60,7 +62,7 @@ class Inspector:
         self._driver_code = [
             range(*(int(address, 16) for address in line.split()[0].split("-")))
             for line in Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines()
-            if "/libcuda.so" in line and "x" in line.split()[1]
+            if _DRIVER_LIBRARIES.search(line) and "x" in line.split()[1]
         ]
 
     def has_stuck_thread(self) -> bool:
@@ -80,7 +82,7 @@ class Inspector:
         for number, address, *_ in calls.values():
             if any(number == p[0] and abs(address - p[1]) < _SAME_LOCK for p in probes):
                 return True
-        # A few calls, such as cuInit, wait on other locks. A stack can mislead, so look twice.
+        # NVML and a few calls such as cuInit wait elsewhere. A stack can mislead, so look twice.
         before, self._suspects = self._suspects, {}
         for thread in python & calls.keys():
             if calls[thread][0] == probes[0][0] and self._is_called_by_driver(calls[thread][-2]):
