@@ -30,7 +30,8 @@ class Exchange:
 
     def __init__(self, kernel, source):
         from tfalloc_magic.frameworks.lifecycle import register
-        from tfalloc_magic.transfer.sync.link import KernelLink, WorkerLink
+        from tfalloc_magic.transfer.sync.link import KernelLink
+        from tfalloc_magic.transfer.sync.worker_link import WorkerLink
 
         register()
         self.source = source

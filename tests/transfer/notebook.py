@@ -126,7 +126,8 @@ class Agent:
         sys.path.insert(0, folder)
 
     def open_link(self, in_worker):
-        from tfalloc_magic.transfer.sync.link import KernelLink, WorkerLink
+        from tfalloc_magic.transfer.sync.link import KernelLink
+        from tfalloc_magic.transfer.sync.worker_link import WorkerLink
 
         self.link = (WorkerLink if in_worker else KernelLink)(self.namespace)
 

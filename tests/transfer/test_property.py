@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfalloc_magic.transfer.state import process_state
-from tfalloc_magic.transfer.sync.link import KernelLink, WorkerLink
+from tfalloc_magic.transfer.sync import batching
+from tfalloc_magic.transfer.sync.link import KernelLink
+from tfalloc_magic.transfer.sync.worker_link import WorkerLink
 
 PRELUDE = """
 import numpy as np
@@ -30,7 +32,7 @@ def closure(held):
         held, old = new, held
         return old
     return swap
-a, b, c, d = [], {}, np.arange(4), Box()
+a, b, c, d = [[], [{}]], {0: [np.arange(2)], 1: Box(held=[])}, np.arange(4), Box()
 """
 
 names = st.sampled_from("abcd")
@@ -48,6 +50,8 @@ STATEMENTS = [
     "del {0}",
     "put({0}, {2})",
     "put(first({0}), {2})",
+    "put(first(first({0})), {2})",
+    "{0} = list({1})[::-1]",
     "{0}.clear()",
     "{0} += [{2}]",
     "{0} = {1}({2})",
@@ -103,9 +107,19 @@ def without_process_state():
 PLACES = ["kernel", "new worker", "kept worker", "kept worker, nothing returned"]
 
 
-@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@pytest.fixture(scope="module", params=[None, 1, 4], ids=["records", "batches", "both"])
+def batch_size(request):
+    """Makes small values go in batches, as large ones do."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param:
+            patch.setattr(batching, "MIN_SIZE", request.param)
+            patch.setattr(batching, "MIN_LENGTH", 1)
+        yield
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from(PLACES), cells), min_size=1, max_size=6))
-def test_isolated_cells_leave_the_same_variables_as_ordinary_ones(notebook):
+def test_isolated_cells_leave_the_same_variables_as_ordinary_ones(batch_size, notebook):
     ordinary, kernel = {"__name__": "__main__"}, {"__name__": "__main__"}
     exec(PRELUDE, ordinary)
     exec(PRELUDE, kernel)

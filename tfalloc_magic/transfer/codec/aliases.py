@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tfalloc_magic.transfer import plugins
+from tfalloc_magic.transfer.codec.batches.batch import Batch
 from tfalloc_magic.transfer.codec.ownership import ATOMS
 from tfalloc_magic.transfer.records import UNSET, Record, StandIn, package_of
 from tfalloc_magic.transfer.reducers import instances, modules
@@ -19,6 +20,8 @@ def _children(obj: Any) -> list[Any]:
         return [obj._record]
     if cls is Record:
         return [*obj.links, obj.value]
+    if cls is Batch:
+        return [obj.members]
     if cls is types.FunctionType:
         parts = [*(obj.__closure__ or ()), obj.__defaults__, obj.__kwdefaults__, vars(obj)]
         return parts if obj.__module__ == "__main__" else []

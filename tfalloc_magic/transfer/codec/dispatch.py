@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tfalloc_magic.transfer import plugins, setup_values
+from tfalloc_magic.transfer.codec.batches import batch
 from tfalloc_magic.transfer.codec.ownership import ATOMS, CONTAINERS, NUMBERS
 from tfalloc_magic.transfer.codec.placeholder import Placeholder
 from tfalloc_magic.transfer.records import (
@@ -37,6 +38,8 @@ _CACHED = type(functools.lru_cache(len))
 _BY_TYPE: dict[type, Callable[[Any], Reduction]] = {
     **dict.fromkeys(CONTAINERS, instances.reduce),
     Placeholder: lambda obj: Reduction(Placeholder, obj._parts, flags=FROZEN),
+    Reduction: lambda reduction: reduction,
+    batch.Batch: batch.reduce_former,
     types.CodeType: definitions.reduce_code,
     types.CellType: definitions.reduce_cell,
     definitions.Source: definitions.reduce_source,

@@ -59,6 +59,7 @@ class Encoder:
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._dispatcher = Dispatcher(namespace)
+        self.singletons = self._dispatcher.singletons
         _always_inline.clear()  # A cell may have put another function under one of the names.
 
     def encode(self, obj: Any, anchor: Any = None) -> tuple[Record, list[str]]:
@@ -86,6 +87,10 @@ class Encoder:
             why = f"it cannot be pickled ({type(error).__name__}: {error})"
         return failure(obj, why), [why]
 
+    def record_of(self, reduction: Reduction) -> Record:
+        """Returns the record for a reduction that runs none of the user's code, or raises."""
+        return self._write(_Writer(self._dispatcher, in_pandas=False), reduction, Reduction)
+
     def _encode_data(self, obj: Any) -> Record | None:
         """Encodes a container of plain data, which needs no links and no Python call per item."""
         if id(obj) in self._dispatcher.singletons:
@@ -107,6 +112,9 @@ class Encoder:
             writer.inline_unshared(obj)
         reduce = self._dispatcher.reduce
         reduction = reduce(obj) if anchor is None else arrays.reduce_view(obj, anchor)
+        return self._write(writer, reduction, cls)
+
+    def _write(self, writer: "_Writer", reduction: Reduction, cls: type) -> Record:
         writer.in_framework = bool(reduction.flags & NEEDS_FRAMEWORK)
         writer.inline_temporaries(reduction)
         exposed = reduction.exposed or {}

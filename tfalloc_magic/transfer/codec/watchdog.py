@@ -15,6 +15,7 @@ PATIENCE = 1.0
 """Seconds between two looks."""
 
 _steps: set[CodeType] = set()
+_steady: set[CodeType] = set()
 
 
 class Abandoned(BaseException):
@@ -27,6 +28,12 @@ def abandonable(step: F) -> F:
     return step
 
 
+def steady(work: F) -> F:
+    """Marks a part of a step that may be long, as it serves many objects, but does not block."""
+    _steady.add(work.__code__)
+    return work
+
+
 class Watchdog:
     """Watches one transfer."""
 
@@ -36,7 +43,7 @@ class Watchdog:
     def look(self, _signal: int, frame: FrameType | None) -> None:
         """Handles a signal: raises `Abandoned` if the last look found the same call under way."""
         while frame and frame.f_code not in _steps:
-            frame = frame.f_back
+            frame = None if frame.f_code in _steady else frame.f_back
         before, self._suspect = self._suspect, frame
         if frame and frame is before:
             raise Abandoned

@@ -222,7 +222,7 @@ def _fill_objects(array: Array, state: tuple[list[Any], dict[str, Any], bool]) -
     _fill(array, (attributes, writeable))
 
 
-def _root(array: Array) -> Array:
+def root_of(array: Array) -> Array:
     """Returns the array at the end of a chain of views."""
     while isinstance(array.base, np.ndarray):
         array = array.base
@@ -231,7 +231,7 @@ def _root(array: Array) -> Array:
 
 def _reduce_memmap(array: np.memmap[Any, Any]) -> Reduction | None:
     """Reduces a mapped file to its name, since it may be larger than memory."""
-    root = _root(array)
+    root = root_of(array)
     if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)):
         return None
     # In mode "c", changes are not written to the file.
@@ -287,10 +287,10 @@ def choose_anchors(new: Iterable[Array], shared: Iterable[Array]) -> dict[int, A
     """
     groups: dict[int, list[tuple[bool, Array]]] = defaultdict(list)
     for array in new:
-        groups[id(_root(array))].append((True, array))
+        groups[id(root_of(array))].append((True, array))
     for array in shared:
-        if id(_root(array)) in groups:
-            groups[id(_root(array))].append((False, array))
+        if id(root_of(array)) in groups:
+            groups[id(root_of(array))].append((False, array))
     anchors: dict[int, Array] = {}
     for group in groups.values():
         if len(group) > 1:
@@ -306,7 +306,7 @@ def _anchors_in(group: list[tuple[bool, Array]]) -> dict[int, Array]:
         low, high = _bounds(array)
         return low, -high, is_new, not _is_dense(array), not array.flags.writeable
 
-    root, anchors = _root(group[0][1]), {}
+    root, anchors = root_of(group[0][1]), {}
     root_serves = _is_dense(root) and may_be_view(root) and all(is_new for is_new, _ in group)
     widest, reach = root, 0  # The array that ends last so far, and the address of its end.
     for is_new, array in sorted(group, key=order):

@@ -26,7 +26,7 @@ from tfalloc_magic.transfer.reducers import handles, modules, rebuilt
 # The built-in types whose content can be read and set in full, subclasses first.
 _BASES: tuple[Any, ...] = (OrderedDict, defaultdict, deque, dict, list, set, object)
 _IMMUTABLE = 1 << 8  # The flag of a type that is written in C.
-_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
+PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
 _LOCKS: dict[type, Any] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 _WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 
@@ -49,7 +49,7 @@ FILLS: dict[type, Any] = {list: _fill_list, dict: _fill_dict, set: _fill_set}
 
 
 @per_class
-def _layout(cls: type) -> tuple[Any, tuple[Any, ...]]:
+def layout_of(cls: type) -> tuple[Any, tuple[Any, ...]]:
     """Returns the built-in type that holds a class's items, and the descriptors of its slots.
 
     The type is None if the instances have other state in C.
@@ -73,7 +73,7 @@ def _layout(cls: type) -> tuple[Any, tuple[Any, ...]]:
 
 def is_transparent(cls: type) -> bool:
     """Tells whether attributes and items are all that the instances of a class hold."""
-    return _layout(cls)[0] is not None
+    return layout_of(cls)[0] is not None
 
 
 @per_class
@@ -83,13 +83,13 @@ def has_own_pickling(cls: type) -> bool:
         hook in vars(parent)
         for parent in cls.__mro__
         if parent not in _BASES and parent is not Counter
-        for hook in _PICKLE_HOOKS
+        for hook in PICKLE_HOOKS
     )
 
 
-def _make_empty(cls: type, *limit: int | None) -> Any:
+def make_empty(cls: type, *limit: int | None) -> Any:
     """Returns an instance without running its `__new__` or `__init__`. A deque needs `limit`."""
-    base = _layout(cls)[0]
+    base = layout_of(cls)[0]
     obj = base.__new__(cls)
     if base is deque:
         deque.__init__(obj, (), *limit)
@@ -101,7 +101,7 @@ def state_of(obj: Any) -> tuple[Any, Any, dict[str, Any]]:
 
     The attributes are True for a dict that is its own `__dict__`.
     """
-    base, slots = _layout(type(obj))
+    base, slots = layout_of(type(obj))
     items: Any = None
     if issubclass(base, dict):
         pairs = OrderedDict.items(obj) if base is OrderedDict else dict.items(obj)
@@ -127,7 +127,7 @@ def attributes_of(obj: Any) -> Any:
 def fill_structure(obj: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
     """Replaces an object's attributes, items and slots with what `state_of` returned."""
     attributes, items, filled = state
-    base, slots = _layout(type(obj))
+    base, slots = layout_of(type(obj))
     if attributes is True:  # `self.__dict__ = self`
         object.__setattr__(obj, "__dict__", obj)
     elif (own := attributes_of(obj)) is not None:
@@ -152,7 +152,7 @@ def reduce_structure(obj: Any) -> Reduction:
     """Reduces an instance of a transparent class to its attributes, items and slots."""
     cls = type(obj)
     args = (cls, obj.maxlen) if issubclass(cls, deque) else (cls,)
-    return Reduction(_make_empty, args, fill_structure, state_of(obj))
+    return Reduction(make_empty, args, fill_structure, state_of(obj))
 
 
 def from_protocol(parts: tuple[Any, ...]) -> Reduction:

@@ -28,8 +28,9 @@ from tfalloc_magic.transfer.records import (
     canonical,
 )
 from tfalloc_magic.transfer.reducers import instances, temporary_folders
+from tfalloc_magic.transfer.sync.batching import baseline_after_arrival
 from tfalloc_magic.transfer.sync.messages import Keys, Row
-from tfalloc_magic.transfer.sync.shared_objects import Entry, SharedObjects
+from tfalloc_magic.transfer.sync.shared_objects import SAME, ComparedRecord, Entry, SharedObjects
 from tfalloc_magic.transfer.wire.buffers import Unpacked
 
 
@@ -47,7 +48,6 @@ class ChangeApplier:
         self._unparker.is_stopped = loader.is_stopped
         self._new: list[int] = []
         self._records: dict[Entry, Record] = {}
-        self._parked_there: set[Entry] = set()
         self._updates: list[tuple[Entry, Record]] = []
         self._replaced: list[tuple[Entry, Any]] = []
         self._read(list(map(Row._make, rows)), data)
@@ -75,8 +75,7 @@ class ChangeApplier:
                 self._updates.append((entry, record))
             entry.scattered = entry.scattered or bool(content.flags & SCATTERED)
             self._records[entry] = record
-            if row.parked:
-                self._parked_there.add(entry)
+            (shared.parked_there.add if row.parked else shared.parked_there.discard)(entry)
         for row, record in zip(rows, self._records.values(), strict=True):
             record.links = [shared.by_key[key].obj for key in row.links]
 
@@ -233,6 +232,8 @@ class ChangeApplier:
             lacks_buffer = len(record.buffers) < record.content.head_buffers
             if record is entry.obj and record.value is UNSET:
                 entry.set_baseline(record)
+            elif entry in self._shared.batches:
+                entry.set_baseline(ComparedRecord(record, SAME, baseline_after_arrival(entry)))
             elif (
                 flags & FAILED
                 or type(entry.obj) is Placeholder
@@ -241,7 +242,7 @@ class ChangeApplier:
                 entry.freeze()
             elif lacks_buffer or flags & TENSOR or entry in self.missed:
                 rebuilt.append(entry)
-            elif flags & (FROZEN | NEEDS_FRAMEWORK) or entry in self._parked_there:
+            elif flags & (FROZEN | NEEDS_FRAMEWORK) or entry in self._shared.parked_there:
                 # Reading a model back would cost more than a change that is reported in vain.
                 entry.set_baseline(record)
             else:

@@ -1,4 +1,4 @@
-"""The two ends of the transfer of variables between a kernel and one worker.
+"""The kernel's end of the transfer of variables between a kernel and one worker.
 
     kernel                                      worker
     KernelLink.send_inputs  -- CellInputs -->   WorkerLink.receive       what the cell reaches
@@ -9,7 +9,6 @@ differences, and those are applied to the existing objects. Either end can `take
 transfer, if the other could not take it.
 """
 
-import sys
 import types
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack, nullcontext
@@ -17,16 +16,14 @@ from typing import Any
 
 from tfalloc_magic.transfer import analysis
 from tfalloc_magic.transfer.analysis import ANY_NAME, ANY_VALUE
-from tfalloc_magic.transfer.codec.loader import Loader
 from tfalloc_magic.transfer.codec.placeholder import Placeholder
 from tfalloc_magic.transfer.codec.stand_ins import Parked, ParkingLoader
-from tfalloc_magic.transfer.records import UNSET, package_of
+from tfalloc_magic.transfer.records import UNSET
 from tfalloc_magic.transfer.reducers import modules
 from tfalloc_magic.transfer.state import carried, cell_reading, notebook_imports, process_state
 from tfalloc_magic.transfer.sync import inputs
 from tfalloc_magic.transfer.sync.applier import ChangeApplier
 from tfalloc_magic.transfer.sync.messages import CellInputs, CellOutputs, Receipt
-from tfalloc_magic.transfer.sync.returns import Refusal, Return
 from tfalloc_magic.transfer.sync.scanner import ChangeScanner
 from tfalloc_magic.transfer.sync.shared_objects import Entry, SharedObjects
 from tfalloc_magic.transfer.sync.trusting_scanner import TrustingScanner
@@ -297,115 +294,3 @@ class KernelLink:
 
 def _kind(value: Any) -> str:
     return str(value._record.content.label) if type(value) is Parked else type(value).__name__
-
-
-class WorkerLink:
-    """The worker's end. When it sends, `only` restricts that to the variables with these names."""
-
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.namespace = namespace
-        self._shared = SharedObjects(namespace, in_worker=True)
-        self._in_kernel = variables_in(namespace)  # The variables as the kernel has them.
-        self._modules = set(sys.modules)  # Those that the kernel need not be told of.
-        self._result: Any = None
-        self._pending: Return | None = None  # The latest return, until it is settled.
-        self._undo_state: Callable[[], None] = lambda: None
-
-    def receive(self, payload: Payload) -> list[str]:
-        """Applies what the kernel has sent, and returns the notices for the user."""
-        self.confirm()
-        applier = ChangeApplier(self._shared, unpack(payload), Loader())
-        message: CellInputs = applier.message
-        namespace, in_kernel = self.namespace, self._in_kernel
-
-        def bind(name: str, value: Any) -> None:
-            # What this worker has bound and not yet returned is newer than the kernel's value.
-            own = namespace.get(name, UNSET)
-            is_newer = is_variable(name, own) and own is not in_kernel.get(name, UNSET)
-            if name in message.forced or not is_newer:
-                namespace[name] = value
-            if is_variable(name, value):
-                in_kernel[name] = value
-
-        for name in message.deleted:
-            namespace.pop(name, None)
-            in_kernel.pop(name, None)
-        for name, kind in message.stubs.items():
-            why = f"it is parked in the kernel, and no cell has named it (in={name} does)"
-            bind(name, Placeholder(kind, why))
-        inputs.load(applier, message.inputs, namespace, bind, message.unread)
-        carried.note_cell(message.source)
-        # Committing may put a new object into a variable, which is no change of this worker's.
-        untouched = in_kernel.keys() - rebound(in_kernel, namespace)
-        applier.apply_changes()
-        applier.set_baselines()
-        applier.release()
-        in_kernel.update((name, namespace[name]) for name in untouched)
-        return applier.notices + applier.lost_changes()
-
-    def remember_result(self, value: Any) -> None:
-        """Keeps a cell's result for the next send, unless it is a part of a plot.
-
-        What `plt.plot` returns would bring its whole figure for nothing.
-        """
-        items = value[:3] if type(value) in (list, tuple) else [value]
-        packages = {package_of(type(item).__module__) for item in items}
-        self._result = None if packages & {"matplotlib", "mpl_toolkits", "seaborn"} else value
-
-    def send_changes(
-        self, only: Collection[str] | None = None, refusal: Refusal | None = None
-    ) -> Payload:
-        """Packs what has changed, for a worker that lives on.
-
-        A value that cannot be transferred gives no notice yet, as the worker still has it.
-        """
-        return self._send(only, refusal, final=False)
-
-    def send_final(
-        self, only: Collection[str] | None = None, refusal: Refusal | None = None
-    ) -> Payload:
-        """Packs what has changed, and names what is lost, for a worker that is about to end."""
-        return self._send(only, refusal, final=True)
-
-    def preview(self) -> tuple[list[str], dict[str, str]]:
-        """Returns what `send_final` would say is lost and would withhold, and changes nothing."""
-        found = self._scan(None)
-        return found.losses("would be lost"), found.withheld()
-
-    def unknown(self, names: Iterable[str]) -> list[str]:
-        """Returns the names that no cell has read, bound or deleted here."""
-        return [n for n in names if n not in self.namespace and n not in self._in_kernel]
-
-    def _scan(self, only: Collection[str] | None) -> Return:
-        self.confirm()
-        current = variables_in(self.namespace)
-        return Return(self._shared, current, rebound(self._in_kernel, current), only, self._result)
-
-    def _send(self, only: Collection[str] | None, refusal: Refusal | None, final: bool) -> Payload:
-        self._pending = pending = self._scan(only)
-        self._undo_state = process_state.checkpoint()
-        try:
-            imported = [name for name in set(sys.modules) - self._modules if "." in name]
-            return pending.pack(CellOutputs(imported, process_state.capture(), final), refusal)
-        except BaseException:
-            self.take_back()
-            raise
-
-    def confirm(self, missed: Collection[int] = ()) -> None:
-        """Counts the latest return as delivered, but for the objects with these keys."""
-        if pending := self._pending:
-            self._pending = self._result = None
-            pending.confirm(missed)
-            self._modules.update(pending.message.modules)
-            self._in_kernel.update((n, pending.variables[n]) for n in pending.message.variables)
-            for name in pending.message.deleted:
-                del self._in_kernel[name]
-
-    def take_back(self, why: str = "") -> Refusal | None:
-        """Counts nothing of the latest return as delivered. Returns what the next must avoid."""
-        if not (pending := self._pending):
-            return None
-        self._pending = None
-        pending.take_back()
-        self._undo_state()
-        return pending.refusal(why)

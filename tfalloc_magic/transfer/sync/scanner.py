@@ -1,31 +1,27 @@
 """Finds out what the other end lacks, and packs it."""
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from tfalloc_magic.transfer.codec.encoder import Encoder, failure, postponement
-from tfalloc_magic.transfer.plugins import PLUGINS
 from tfalloc_magic.transfer.records import (
     ARRAY,
     CLOSED,
     CONTAINER,
     FAILED,
     FROZEN,
-    IMPORT,
     MODULE,
     NEEDS_ALL_PARTS,
-    NEEDS_FRAMEWORK,
     OWNED,
     TOLERANT,
     WITHHELD,
     Record,
-    package_of,
 )
-from tfalloc_magic.transfer.reducers import arrays, handles, modules, temporary_folders
+from tfalloc_magic.transfer.reducers import arrays, handles, temporary_folders
 from tfalloc_magic.transfer.sync import withholding
+from tfalloc_magic.transfer.sync.batching import Batcher, Draft
 from tfalloc_magic.transfer.sync.messages import Row
 from tfalloc_magic.transfer.sync.shared_objects import (
     CHANGED,
@@ -34,33 +30,32 @@ from tfalloc_magic.transfer.sync.shared_objects import (
     SAME_BUFFER,
     Entry,
     SharedObjects,
-    holders,
 )
+from tfalloc_magic.transfer.sync.visited import VisitedGraph
 from tfalloc_magic.transfer.wire import buffers, mappings
 from tfalloc_magic.transfer.wire.buffers import SharedBuffers
 from tfalloc_magic.transfer.wire.payload import Payload
 
 
-class ChangeScanner:
+class ChangeScanner(VisitedGraph):
     """One look at some objects: `visit` them, `resolve`, `select`, and then `pack`."""
 
     def __init__(self, shared: SharedObjects) -> None:
+        super().__init__()
         shared.follow_built()
         self._shared = shared
-        # The variables, attribute names and modules that what has been visited refers to.
-        self.reads: set[str] = set()
-        self.words: set[str] = set()
-        self.modules: set[str] = set()
         self.withheld: dict[Entry, str] = {}  # What a later transfer may yet carry, and why.
-        self._links: dict[Entry, list[Entry]] = {}
         self._encoder = Encoder(shared.namespace)
-        self._records: dict[Entry, Record] = {}
+        self._batcher = Batcher(shared, self._encoder)
         self._changes: dict[Entry, int] = {}
         self._notes: dict[Entry, list[str]] = {}
         self._new_arrays: list[Entry] = []
         self._selected: list[Entry] = []
-        self._parents: dict[Entry, list[Entry]] | None = None
         self._earlier: dict[Entry, tuple[Any, ...]] = {}  # The baselines that `remember` replaced.
+
+    def trust(self, keys: Collection[int]) -> None:
+        """Takes the batches with these keys to be unchanged, without a look."""
+        self._batcher.trusted.update(keys)
 
     def visit(self, obj: Any) -> Entry:
         """Encodes an object and all that it reaches, and returns its entry."""
@@ -90,25 +85,41 @@ class ChangeScanner:
         skipped = FAILED if self._shared.in_worker else 0
         self._walk([e for e in self._shared.by_key.values() if e.shared and not e.flags & skipped])
 
-    def _walk(self, stack: list[Entry]) -> None:
+    def _walk(self, roots: list[Entry]) -> None:
+        stack: list[Entry | Draft] = [*roots]
         while stack:
             entry = stack.pop()
-            if entry in self._links:
+            if isinstance(entry, Draft):
+                self._batcher.finish(entry)
+                stack += self._examine(entry.holder)
+            elif entry in self._links:
                 continue
-            if entry.content is None and arrays.may_be_view(entry.obj):
+            elif not self._is_skipped(entry) and (draft := self._batcher.draft(entry)):
+                self._links[entry] = []
+                stack += [draft, *self._batcher.outside_of(draft)]
+            elif entry.content is None and self._may_become_view(entry.obj):
                 self._links[entry] = []  # It may be a view of an array that is yet to be visited.
                 self._new_arrays.append(entry)
             else:
                 stack += self._examine(entry)
 
+    def _may_become_view(self, obj: Any) -> bool:
+        return arrays.may_be_view(obj) and not self._shared.batch_of(obj)
+
+    def _is_skipped(self, entry: Entry) -> bool:
+        """Tells whether an object's baseline stands for it, so that it need not be encoded."""
+        is_fixed = entry.content and entry.shared and self._is_unchanged(entry.content.flags)
+        return bool(is_fixed) or self._batcher.is_unchanged(entry)
+
     def _examine(self, entry: Entry, anchor: Any = None) -> list[Entry]:
         """Encodes one object, compares it with its baseline, and returns its links."""
         content, links = entry.content, entry.links
-        if not (content and entry.shared and self._is_unchanged(content.flags)):
+        if content is None or not self._is_skipped(entry):
             if type(entry.obj) is Record:
                 record = entry.obj
             else:
-                record, self._notes[entry] = self._encoder.encode(entry.obj, anchor)
+                encoded = self._batcher.encode(entry) or self._encoder.encode(entry.obj, anchor)
+                record, self._notes[entry] = encoded
                 if record.content.flags & WITHHELD:
                     self.withheld[entry] = self._notes[entry][0]
             self._records[entry], self._changes[entry] = record, entry.compare(record)
@@ -124,57 +135,6 @@ class ChangeScanner:
         """Tells whether a shared object with these flags need not be compared."""
         return bool(flags & FROZEN)
 
-    def _flags(self, entry: Entry) -> int:
-        """Returns the flags of an object's present record, or else of its baseline."""
-        return self._records[entry].content.flags if entry in self._records else entry.flags
-
-    def _parents_of(self, entry: Entry) -> list[Entry]:
-        """Returns the visited objects that link to this one."""
-        if self._parents is None:
-            self._parents = defaultdict(list)
-            for parent, children in self._links.items():
-                for child in children:
-                    self._parents[child].append(parent)
-        return self._parents.get(entry, [])
-
-    def needs_of(self, entry: Entry) -> tuple[list[Entry], Iterable[str]]:
-        """Returns the parts of a visited object, and the variables that its own code reads."""
-        content = self._records[entry].content if entry in self._records else entry.content
-        return self._links.get(entry, []), content.reads if content else ()
-
-    def may_use_framework(self, imports: Iterable[str]) -> bool:
-        """Tells whether the visited code, or one of these imports, may call a framework.
-
-        In doubt it may, as any module outside the standard library could.
-        """
-        return not all(map(modules.is_always_there, [*self.modules, *imports])) or any(
-            self._flags(entry) & NEEDS_FRAMEWORK or self._flags(entry) & (IMPORT | MODULE) == IMPORT
-            for entry in self._links
-        )
-
-    def packages(self, imports: Iterable[str]) -> set[str]:
-        """Returns the packages of these imports, and of the visited objects and modules."""
-        names = {*imports, *self.modules}
-        names.update(cls.__module__ for cls in {type(entry.obj) for entry in self._links})
-        for entry in self._links:
-            content = self._records[entry].content if entry in self._records else entry.content
-            if content and content.flags & IMPORT:
-                names.add(content.label.kind)
-            elif content and content.flags & NEEDS_FRAMEWORK:
-                names.update(name for plugin in PLUGINS for name in plugin.heavy_packages)
-        return set(map(package_of, names)) - {"builtins", "tfalloc_magic", "__main__"}
-
-    def holders_of_parked(self) -> set[Entry]:
-        """Returns the visited objects that need a framework, or hold one that does."""
-        found = {entry for entry in self._links if self._flags(entry) & NEEDS_FRAMEWORK}
-        stack = list(found)
-        while stack:
-            fresh = set(self._parents_of(stack.pop())) - found
-            found |= fresh
-            stack += fresh
-        self._parents = None  # More may be visited.
-        return found
-
     def resolve(self) -> None:
         """Decides what depends on more than one object. Call it after the last visit."""
         self._encode_new_arrays()
@@ -189,6 +149,7 @@ class ChangeScanner:
             return
         known = self._shared.by_key.values()
         old = [e.obj for e in known if e.shared and e.flags & ARRAY and not e.scattered]
+        old += self._batcher.members_under([e.obj for e in new])
         anchors = arrays.choose_anchors([e.obj for e in new], filter(arrays.may_be_view, old))
         for entry in new:
             for part in self._examine(entry, anchors.get(id(entry.obj))):
@@ -256,11 +217,15 @@ class ChangeScanner:
             for entry, change in self._changes.items()
             if entry.content and (change == REPLACED or (change != SAME and not entry.shared))
         ]
+        batches: set[Entry] = set()
         while stack:
             entry = stack.pop()
             for parent in self._parents_of(entry):
                 before = self._changes.get(parent, SAME)
                 if before == REPLACED or self._flags(parent) & FAILED or not parent.key:
+                    continue
+                if parent.shared and parent in self._shared.batches:
+                    batches.add(parent)  # It is never made anew, as its members would be too.
                     continue
                 if parent not in self._records:
                     self._records[parent] = self._record_of(parent)
@@ -268,30 +233,18 @@ class ChangeScanner:
                 self._changes[parent] = change
                 if change != before and (change == REPLACED or not parent.shared):
                     stack.append(parent)
+        for entry in batches:
+            record = self._batcher.encode_again(entry, whole=True)[0]
+            if not record.content.flags & FAILED:
+                self._records[entry], self._changes[entry] = record, CHANGED
+                self._links[entry] = list(map(self._shared.entry_of, record.links))
+                self._walk(self._links[entry])
 
     def _record_of(self, entry: Entry) -> Record:
         """Encodes an object that the visit passed over as unchanged."""
         record = entry.obj if type(entry.obj) is Record else self._encoder.encode(entry.obj)[0]
         self._links[entry] = list(map(self._shared.entry_of, record.links))
         return record
-
-    def failed(self, entry: Entry) -> bool:
-        """Tells whether an object will arrive as a placeholder."""
-        return bool(self._flags(entry) & FAILED)
-
-    def reachable(
-        self, roots: Iterable[Entry], enter: Callable[[Entry], bool] = lambda entry: True
-    ) -> dict[Entry, Entry]:
-        """Returns each entry under the roots, with the root that it was first reached from."""
-        owners = {root: root for root in roots}
-        stack = list(owners)[::-1]
-        while stack:
-            parent = stack.pop()
-            for child in self._links.get(parent, ()):
-                if child not in owners and enter(child):
-                    owners[child] = owners[parent]
-                    stack.append(child)
-        return owners
 
     def select(self, roots: Iterable[Entry]) -> None:
         """Chooses what to pack: all that the other end lacks of these roots, and every change."""
@@ -329,13 +282,6 @@ class ChangeScanner:
         self._spread_failures()
         self._keep_older_versions()
         return bool(chosen)
-
-    def variables_holding(
-        self, parts: Mapping[Entry, str], named: Mapping[str, Entry]
-    ) -> dict[str, str]:
-        """Returns the names of the variables that hold one of the parts, each with its text."""
-        found = holders(parts, self._parents_of)
-        return {name: found[entry] for name, entry in named.items() if entry in found}
 
     def notices(
         self, named: Mapping[str, Entry], lost: str, skipped: Container[Entry] = ()

@@ -6,16 +6,28 @@ A baseline is an object's state as of the last transfer. Comparing with it tells
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, KeysView, Mapping
 from typing import Any
 
+from tfalloc_magic.transfer.codec.batches.batch import Batch, Snapshot
 from tfalloc_magic.transfer.codec.encoder import Encoder
-from tfalloc_magic.transfer.records import ARRAY, FROZEN, UNSET, Content, Record, canonical
+from tfalloc_magic.transfer.records import ARRAY, FAILED, FROZEN, UNSET, Content, Record, canonical
 from tfalloc_magic.transfer.wire import mappings
 
 # How an object compares with its baseline. CHANGED can be applied to the other end's object, and
 # REPLACED needs a new one. SAME_BUFFER is CHANGED for an array whose content need not be sent.
 SAME, SAME_BUFFER, CHANGED, REPLACED = range(4)
+_FEW = 8
+
+
+class ComparedRecord(Record):
+    """A record whose bytes do not show how it compares with the baseline, such as a batch's."""
+
+    __slots__ = ("change", "snapshot")
+
+    def __init__(self, record: Record, change: int, snapshot: Snapshot | None = None) -> None:
+        super().__init__(record.content, record.links, record.buffers)
+        self.change, self.snapshot = change, snapshot
 
 
 class Entry:
@@ -39,6 +51,11 @@ class Entry:
         """The flags of the baseline."""
         return self.content.flags if self.content else 0
 
+    @property
+    def snapshot(self) -> Snapshot | None:
+        """The baseline of a batch, unless that was built here only after it had arrived."""
+        return next((known for known in self.fingerprints if type(known) is Snapshot), None)
+
     def set_baseline(
         self, record: Record, files: dict[int, mappings.Mapping] | None = None
     ) -> None:
@@ -46,6 +63,8 @@ class Entry:
         self.content, self.links = record.content, list(map(canonical, record.links))
         if record.content.flags & FROZEN:
             self.content = record.content._replace(head=b"")
+        elif type(record) is ComparedRecord:
+            self.fingerprints = [record.snapshot]
         elif record is self.obj:
             self.fingerprints = list(record.buffers)  # Parked, they are never written.
         else:
@@ -65,6 +84,8 @@ class Entry:
             return REPLACED
         if old.flags & FROZEN:
             return SAME
+        if type(record) is ComparedRecord:
+            return record.change
         links, needs = list(map(canonical, record.links)), new.head_links
         known = list(map(canonical, self.links))
         if old.head != new.head or not all(map(operator.is_, known[:needs], links)):
@@ -116,6 +137,12 @@ class SharedObjects:
         """Forgets every object but the namespace."""
         self.by_key: dict[int, Entry] = {}
         self._by_id: dict[int, Entry] = {}
+        self.batches: dict[Entry, None] = {}
+        """The entries of the batches, but for those that are parked."""
+        self.parked_there: set[Entry] = set()
+        """What the other end held only as a record when it last sent it."""
+        self._owners: dict[int, Batch] = {}
+        self._unindexed: list[Batch] = []
         self.add(self.namespace, 0).freeze()
 
     def add(self, obj: Any, key: int | None = None) -> Entry:
@@ -125,6 +152,43 @@ class SharedObjects:
         self.by_key[entry.key] = entry
         self._by_id.setdefault(id(obj), entry)
         return entry
+
+    def add_batch(self, batch: Batch) -> Entry:
+        """Makes the entry of a batch that this end has formed."""
+        self._note_batch(entry := self.add(batch))
+        return entry
+
+    def _note_batch(self, entry: Entry) -> None:
+        self.batches[entry] = None
+        self._unindexed.append(entry.obj)
+
+    def ids(self) -> KeysView[int]:
+        """Returns the ids of the objects that have entries."""
+        return self._by_id.keys()
+
+    def owners(self) -> dict[int, Batch]:
+        """Returns the batch of each member, by its id. This index is made only on demand."""
+        while self._unindexed:
+            batch = self._unindexed.pop()
+            self._owners.update(zip(map(id, batch.members), itertools.repeat(batch)))
+        return self._owners
+
+    def batch_of(self, obj: Any) -> Batch | None:
+        """Returns the batch of which an object is a member, if there is one."""
+        # Most objects are found not to be one without the index, which takes time and memory.
+        few = self._unindexed if len(self._unindexed) <= _FEW else None
+        if few is not None and not any(batch.has(obj) for batch in few):
+            return self._owners.get(id(obj))
+        return self.owners().get(id(obj))
+
+    def came_built(self, obj: Any) -> bool:
+        """Tells whether the kernel has sent this object, and had the object itself."""
+        entry = self._by_id.get(id(obj))
+        return bool(entry and entry.key % 2 == 0 and entry not in self.parked_there)
+
+    def forget_undelivered_batches(self) -> None:
+        """Breaks up the batches that never reached the other end, as they may be out of date."""
+        self.forget([e.key for e in self.batches if not e.shared or e.flags & FAILED])
 
     def entry_of(self, link: Any) -> Entry:
         """Returns the entry of an object, stand-in or record, and makes it if it is new."""
@@ -148,6 +212,8 @@ class SharedObjects:
         self._unlist(entry)
         entry.obj = obj
         self._by_id.setdefault(id(obj), entry)
+        if type(obj) is Batch:
+            self._note_batch(entry)
 
     def _unlist(self, entry: Entry) -> None:
         if self._by_id.get(id(entry.obj)) is entry:
@@ -155,9 +221,14 @@ class SharedObjects:
 
     def forget(self, keys: Iterable[int]) -> None:
         """Drops these entries, and so lets go of their objects."""
+        before = len(self.batches)
         for key in keys:
             if key and key in self.by_key:
-                self._unlist(self.by_key.pop(key))
+                self._unlist(entry := self.by_key.pop(key))
+                self.batches.pop(entry, None)
+                self.parked_there.discard(entry)
+        if len(self.batches) < before:
+            self._owners, self._unindexed = {}, [entry.obj for entry in self.batches]
 
     def follow_built(self) -> None:
         """Points the entries of records that have since been built at their values."""

@@ -31,7 +31,7 @@ from tfalloc_magic.transfer.codec.watchdog import Watchdog
 from tfalloc_magic.transfer.reducers import temporary_folders
 from tfalloc_magic.transfer.state import mlflow_runs, process_state
 from tfalloc_magic.transfer.sync import calls
-from tfalloc_magic.transfer.sync.link import WorkerLink
+from tfalloc_magic.transfer.sync.worker_link import WorkerLink
 from tfalloc_magic.workers import protocol
 from tfalloc_magic.workers.channel import Channel, wait_for
 from tfalloc_magic.workers.interrupts import Interrupts, handling, uninterrupted

@@ -1,0 +1,261 @@
+"""Decides, in the course of one scan, which objects form batches, and encodes those.
+
+A batch is made in two steps. `draft` finds its members, and the objects outside that they refer to.
+The scanner visits those first, so that whatever they hold gets a record and is no member. Otherwise
+building one of them could need a member, while the batch still waits for that very object.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfalloc_magic.transfer.codec.batches import batch as batches
+from tfalloc_magic.transfer.codec.batches import layouts
+from tfalloc_magic.transfer.codec.batches.batch import Batch, Rows, Snapshot, Surroundings
+from tfalloc_magic.transfer.codec.batches.columns import flatten
+from tfalloc_magic.transfer.codec.batches.layouts import Layout
+from tfalloc_magic.transfer.codec.batches.search import (
+    ById,
+    Group,
+    Rules,
+    Search,
+    by_id,
+    fits,
+    references,
+)
+from tfalloc_magic.transfer.codec.encoder import Encoder, failure, postponement
+from tfalloc_magic.transfer.records import ARRAY, FAILED, FROZEN, Record, Reduction
+from tfalloc_magic.transfer.reducers import arrays, modules
+from tfalloc_magic.transfer.sync.shared_objects import (
+    CHANGED,
+    ComparedRecord,
+    Entry,
+    SharedObjects,
+)
+from tfalloc_magic.transfer.wire.shortages import shortage
+
+MIN_SIZE = 1000
+"""The least number of items, attributes and the like that are worth a batch."""
+MIN_LENGTH = 16
+"""A search starts at any variable's value, but at another container only if it is this long."""
+
+
+class Draft(NamedTuple):
+    """A batch that is yet to be made."""
+
+    holder: Entry
+    """Its root, or an older batch whose members have come to hold the new ones."""
+    seeds: list[Any] | None
+    """In the second case, those objects."""
+    search: Search
+
+
+class Batcher:
+    """The batches of one scan."""
+
+    def __init__(self, shared: SharedObjects, encoder: Encoder) -> None:
+        shared.forget_undelivered_batches()
+        self._shared, self._encoder = shared, encoder
+        self.trusted: set[int] = set()
+        """The keys of the batches that are not to be compared this time."""
+        self._variables = dict.fromkeys(map(id, list(shared.namespace.values())))
+        self._layout_of: Callable[[type], Layout | None] = functools.cache(self._find_layout)
+        self._split_bases = functools.cache(self._find_split_bases)
+        self._fresh: dict[Entry, Record] = {}
+        self._states: dict[Entry, tuple[list[Group], Rows | None]] = {}
+        self._held: dict[Entry, ById] = {}
+        self._has_failed = False
+
+    def _find_layout(self, cls: type) -> Layout | None:
+        layout = layouts.layout_of(cls)
+        # A class that the kernel cannot import would park the whole batch, and not only its own
+        # instances. The user's modules often import a framework.
+        if layout and self._shared.in_worker:
+            for parent in cls.__mro__:
+                home = (
+                    None if parent.__module__ == "__main__" else sys.modules.get(parent.__module__)
+                )
+                if modules.is_users(home) and not self._shared.came_built(parent):
+                    return None
+        return layout
+
+    def _find_split_bases(self) -> set[int]:
+        sent = [e.obj for e in self._shared.by_key.values() if e.shared and e.flags & ARRAY]
+        sent = [array for array in sent if isinstance(array, np.ndarray)]
+        return set(map(id, map(arrays.root_of, sent))) - set(map(id, sent))
+
+    def _search(self, holder: Entry, seeds: list[Any] | None) -> Search:
+        shared = self._shared
+        known = [shared.ids(), self._variables.keys(), self._encoder.singletons.keys()]
+        search = Search(Rules(known, shared.owners().keys(), self._layout_of, self._split_bases))
+        with batches.without_collection():
+            search.run([seeds] if seeds else search.add_root(self._root_layout(holder), holder.obj))
+        return search
+
+    def _root_layout(self, entry: Entry) -> Any:
+        """Returns the layout of an object at which a search is to start, or else None."""
+        obj, cls = entry.obj, type(entry.obj)
+        is_long = (cls is tuple or cls in layouts.CONTAINERS) and len(obj) >= MIN_LENGTH
+        if _is_there(entry):  # It has grown since it went as an ordinary record.
+            return self._layout_of(cls) if is_long and not entry.flags & FROZEN else None
+        if not (is_long or id(obj) in self._variables) or id(obj) in self._encoder.singletons:
+            return None
+        layout = layouts.Tuples(cls) if cls is tuple else self._layout_of(cls)
+        return layout if layout and fits(layout, [obj]) else None
+
+    def draft(self, entry: Entry) -> Draft | None:
+        """Returns the batch that is to be made before an object is encoded, if there is one."""
+        seeds = None
+        if self._has_failed or entry in self._fresh:
+            return None
+        if entry in self._shared.batches:
+            if self.is_unchanged(entry):
+                return None
+            held, owners = self._held_by(entry), self._shared.owners()
+            seeds = [obj for key, obj in held.items() if key not in owners]
+            if len(seeds) < MIN_LENGTH:
+                return None
+        elif not self._root_layout(entry) or self._shared.batch_of(entry.obj):
+            return None
+        try:
+            search = self._search(entry, seeds)
+        except MemoryError:
+            return None
+        return Draft(entry, seeds, search) if search.groups and search.size >= MIN_SIZE else None
+
+    def outside_of(self, draft: Draft) -> list[Entry]:
+        """Returns the entries to visit before `finish`."""
+        classes = [group.layout.cls for group in draft.search.groups]
+        held = Reduction(tuple, (*classes, *draft.search.outside.values()))
+        return list(map(self._shared.entry_of, self._encoder.record_of(held).links))
+
+    def finish(self, draft: Draft) -> None:
+        """Makes the batch. If that fails, each of its objects gets a record, and fails alone."""
+        shared, search = self._shared, draft.search
+        try:
+            ids = search.ids.keys()
+            if not (ids.isdisjoint(shared.ids()) and ids.isdisjoint(shared.owners().keys())):
+                search = self._search(draft.holder, draft.seeds)
+            batch = Batch([(g.layout, g.members) for g in search.groups], not draft.seeds)
+            record = self._encode(batch, search.groups, search.outside, search.borrowed, None)
+        except Exception:
+            self._has_failed = True
+            return
+        self._fresh[shared.add_batch(batch)] = record
+
+    def _state_of(self, entry: Entry) -> tuple[list[Group], Rows | None]:
+        """Returns a shared batch's present state, and what has changed, if that can be told."""
+        if entry not in self._states:
+            with batches.without_collection():
+                groups = entry.obj.read()
+            baseline = entry.snapshot
+            self._states[entry] = groups, baseline and batches.changed_rows(baseline, groups)
+        return self._states[entry]
+
+    def _held_by(self, entry: Entry) -> ById:
+        """Returns all that a shared batch's members hold, but for leaves and for each other."""
+        if entry not in self._held:
+            batch, owners = entry.obj, self._shared.owners()
+            columns = list(flatten(group.columns() for group in self._state_of(entry)[0]))
+            found = by_id(list(flatten(references(columns).values())))
+            root = batch.members[0] if batch.has_root else None
+            self._held[entry] = {
+                key: obj
+                for key, obj in found.items()
+                if owners.get(key) is not batch or obj is root
+            }
+        return self._held[entry]
+
+    def is_unchanged(self, entry: Entry) -> bool:
+        """Tells whether this is a batch that the other end has as it is."""
+        if entry not in self._shared.batches or not entry.shared:
+            return False
+        if entry.key in self.trusted:
+            return True
+        try:
+            rows = self._state_of(entry)[1]
+        except MemoryError:  # `encode` will say so.
+            return False
+        if is_same := rows is not None and not any(rows):
+            self.trusted.add(entry.key)
+            del self._states[entry]
+        return is_same
+
+    def encode(self, entry: Entry) -> tuple[Record, list[str]] | None:
+        """Does what the encoder does, for a batch or a member. Returns None for other objects."""
+        if entry in self._fresh:
+            return self._fresh[entry], []
+        if entry in self._shared.batches:
+            return self.encode_again(entry, whole=False)
+        if not (batch := self._shared.batch_of(entry.obj)):
+            return None
+        is_there = _is_there(entry)
+        record = self._encoder.record_of(batches.reduce_member(batch, entry.obj, is_there))
+        return ComparedRecord(record, CHANGED) if is_there else record, []
+
+    def encode_again(self, entry: Entry, whole: bool) -> tuple[Record, list[str]]:
+        """Encodes a shared batch. With `whole`, the other end is to update all of its members."""
+        try:
+            groups, rows = self._state_of(entry)
+            held, owners, known = self._held_by(entry), self._shared.owners(), self._shared.ids()
+            borrowed = {
+                key: obj
+                for key, obj in held.items()
+                if key not in known and owners.get(key, entry.obj) is not entry.obj
+            }
+            outside = {key: obj for key, obj in held.items() if key not in borrowed}
+            return self._encode(entry.obj, groups, outside, borrowed, None if whole else rows), []
+        except Exception as error:
+            if cause := shortage(error):
+                why = f"the process that has it {cause}"
+                return postponement(entry.obj, why), [why]
+            why = f"it cannot be pickled ({type(error).__name__}: {error})"
+            return failure(entry.obj, why), [why]
+
+    def _encode(
+        self, batch: Batch, groups: list[Group], outside: ById, borrowed: ById, rows: Rows | None
+    ) -> Record:
+        owners = self._shared.owners()
+        lent: dict[Batch, list[int]] = {}
+        for key in borrowed:
+            lent.setdefault(owners[key], []).append(key)
+        outside = outside | by_id([group.layout.cls for group in groups if not group.tables])
+        around = Surroundings(
+            list(outside.values()), [(other, other.positions(ids)) for other, ids in lent.items()]
+        )
+        with batches.without_collection():
+            reduction = batches.reduce(batch, groups, around, rows)
+        return ComparedRecord(self._encoder.record_of(reduction), CHANGED, batches.snapshot(groups))
+
+    def members_under(self, views: list[Any]) -> list[Any]:
+        """Returns the members that are arrays on the same memory as one of these."""
+        bases = {id(arrays.root_of(view)) for view in views if view.base is not None}
+        found = [
+            entry.obj.members[span]
+            for entry in (self._shared.batches if bases else ())
+            for layout, span in entry.obj.spans
+            if type(layout) is layouts.Arrays
+        ]
+        return [array for array in flatten(found) if id(arrays.root_of(array)) in bases]
+
+
+def _is_there(entry: Entry) -> bool:
+    """Tells whether the other end has this object, and not only a placeholder."""
+    return entry.shared and not entry.flags & FAILED
+
+
+def baseline_after_arrival(entry: Entry) -> Snapshot:
+    """Returns the baseline of a batch that has just been built or updated."""
+    arrived, entry.obj.arrived = entry.obj.arrived, None
+    if isinstance(arrived, Snapshot):
+        return arrived
+    with batches.without_collection():
+        groups = entry.obj.read()
+    # What this end has changed in other members has yet to go the other way.
+    own = batches.changed_rows(entry.snapshot, groups) if entry.snapshot else entry.obj.all_rows()
+    if arrived:
+        own = [rows - written for rows, written in zip(own, arrived, strict=True)]
+    return batches.snapshot(groups, own)
