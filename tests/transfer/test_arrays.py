@@ -134,3 +134,23 @@ def test_a_frame_is_updated_in_place_and_its_copies_are_not(nb):
         ["a", "c"],
     )
     assert nb.eval("(float(df.x[0]), float(copy.x[0]), top.y.tolist())") == (5, 0, [0, 2])
+
+
+def test_the_kernel_holds_a_changed_array_once(nb):
+    nb.run("""
+        from tfalloc_magic.transfer.wire import mappings
+        def mapped():
+            "MiB of payload files that are mapped, and how many of them are private copies."
+            rows = open('/proc/self/smaps').read().split('memfd:tfalloc')[1:]
+            sizes = [[int(row.split(key)[1].split()[0]) for row in rows]
+                     for key in ('Size:', 'Anonymous:')]
+            return [sum(column) >> 10 for column in sizes]
+    """)
+    nb.quiet("a = np.ones(2**26 + 5, 'u1'); tail = a[-2:]")
+    assert nb.eval("mapped()") == [64, 0]
+    nb.quiet("a += 1")
+    assert nb.eval("(mapped()[0], tail.tolist(), mappings.overwritten())") == (64, [2, 2], [])
+    nb.run("a[:-9] *= 2; list(map(mappings.detach, mappings.overwritten()))")
+    assert nb.eval("(mapped(), int(a.sum()))") == ([0, 0], 4 * (2**26 + 5) - 18)
+    nb.quiet("a[-1] = 7")
+    assert nb.eval("tail.tolist()") == [2, 7]

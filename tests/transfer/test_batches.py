@@ -103,7 +103,9 @@ def test_views_stay_on_their_memory(nb):
 
 def test_a_part_that_cannot_come_back_costs_no_other(nb):
     trip = nb.isolated("rows = [{'n': i} for i in range(2000)]; rows[3]['g'] = (i for i in 'a')")
-    assert [text.split(":")[0] for text in trip.notices] == ["A generator in rows did not come back"]
+    assert [text.split(":")[0] for text in trip.notices] == [
+        "A generator in rows did not come back"
+    ]
     assert nb.eval("[row['n'] for row in rows] == list(range(2000))")
 
 
@@ -125,3 +127,29 @@ def test_a_parked_value_may_share_rows_with_a_variable(nb):
         p = remake(x[::-1])
     """)
     assert nb.quiet("print(p.rows[0] is x[-1], len(p.rows))") == "True 2000\n"
+
+
+def test_a_change_whose_check_was_put_off_still_arrives(nb):
+    nb.run("rows = [[i] for i in range(2000)]")
+    nb.quiet("len(rows)", keep=True)
+    nb.run("rows[1].append('kernel')")
+    assert nb.isolated("z = 1", keep=True).sent < 10_000
+    assert nb.quiet("print(rows[1])", keep=True, send="unchanged") == "[1, 'kernel']\n"
+
+
+def test_a_batch_is_checked_after_a_cell_that_reaches_it_only_indirectly(nb):
+    nb.run("rows = [[i] for i in range(2000)]")
+    nb.quiet("marks = (row.append('marked') for row in rows)", keep=True)
+    nb.quiet("next(marks)", keep=True)
+    assert nb.eval("rows[0]") == [0, "marked"]
+    nb.quiet(
+        """
+        import threading
+        go = threading.Event()
+        thread = threading.Thread(target=lambda: go.wait() and rows[5].clear()); thread.start()
+        """,
+        keep=True,
+    )
+    nb.worker.run("go.set(); thread.join()")
+    nb.quiet("z = 1", keep=True)
+    assert nb.eval("rows[5]") == []

@@ -9,6 +9,6 @@ The package needs only the standard library, since a worker may run in any envir
 
 from tfalloc_magic.activity.origins import watch
 from tfalloc_magic.activity.threads import TASK_THREAD
-from tfalloc_magic.activity.work import unfinished_work
+from tfalloc_magic.activity.work import any_side_work, unfinished_work
 
-__all__ = ["TASK_THREAD", "unfinished_work", "watch"]
+__all__ = ["TASK_THREAD", "any_side_work", "unfinished_work", "watch"]

@@ -18,3 +18,10 @@ def unfinished_work() -> list[str]:
     busy = cpu.busy([finding.if_busy for finding in findings if finding.if_busy])
     phrases = [phrase for phrase, if_busy in findings if not if_busy or if_busy in busy]
     return list(dict.fromkeys("".join(filter(str.isprintable, text)) for text in phrases))
+
+
+def any_side_work() -> bool:
+    """Tells, without waiting, whether a thread or task is at work. In doubt, one is."""
+    with suppress(Exception):
+        return any(not finding.if_busy for kind in (threads, tasks) for finding in kind.find())
+    return True

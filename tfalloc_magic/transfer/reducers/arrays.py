@@ -21,6 +21,7 @@ from tfalloc_magic.transfer.records import (
     per_class,
 )
 from tfalloc_magic.transfer.reducers import instances
+from tfalloc_magic.transfer.wire import mappings
 from tfalloc_magic.transfer.wire.buffers import LARGE
 
 Array = np.ndarray[Any, Any]
@@ -205,7 +206,10 @@ def copy_into(old: Array, new: Array) -> None:
     """Overwrites an array's content, and leaves it writeable for `_fill` to decide."""
     if not old.flags.writeable:
         old.flags.writeable = True
-    np.copyto(np.asarray(old), np.asarray(new))
+    is_alike = (old.dtype, old.shape, old.strides) == (new.dtype, new.shape, new.strides)
+    may_move = is_alike and new.nbytes >= LARGE and _is_dense(new) and not new.dtype.hasobject
+    if not (may_move and mappings.move_pages(_bytes_of(new).data, _bytes_of(old).data)):
+        np.copyto(np.asarray(old), np.asarray(new))
 
 
 def _make_empty(cls: type, dtype: Any, shape: tuple[int, ...]) -> Any:

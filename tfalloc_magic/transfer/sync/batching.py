@@ -8,6 +8,7 @@ building one of them could need a member, while the batch still waits for that v
 import functools
 import sys
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from tfalloc_magic.transfer.codec.batches import batch as batches
 from tfalloc_magic.transfer.codec.batches import layouts
 from tfalloc_magic.transfer.codec.batches.batch import Batch, Rows, Snapshot, Surroundings
-from tfalloc_magic.transfer.codec.batches.columns import flatten
+from tfalloc_magic.transfer.codec.batches.columns import flatten, run_all
 from tfalloc_magic.transfer.codec.batches.layouts import Layout
 from tfalloc_magic.transfer.codec.batches.search import (
     ById,
@@ -114,7 +115,8 @@ class Batcher:
         if entry in self._shared.batches:
             if self.is_unchanged(entry):
                 return None
-            held, owners = self._held_by(entry), self._shared.owners()
+            held = self._held_by(entry)
+            owners = self._shared.owners() if len(held) >= MIN_LENGTH else {}
             seeds = [obj for key, obj in held.items() if key not in owners]
             if len(seeds) < MIN_LENGTH:
                 return None
@@ -139,6 +141,7 @@ class Batcher:
             ids = search.ids.keys()
             if not (ids.isdisjoint(shared.ids()) and ids.isdisjoint(shared.owners().keys())):
                 search = self._search(draft.holder, draft.seeds)
+            search.ids.clear()  # It would add to the peak of memory.
             batch = Batch([(g.layout, g.members) for g in search.groups], not draft.seeds)
             record = self._encode(batch, search.groups, search.outside, search.borrowed, None)
         except Exception:
@@ -158,15 +161,10 @@ class Batcher:
     def _held_by(self, entry: Entry) -> ById:
         """Returns all that a shared batch's members hold, but for leaves and for each other."""
         if entry not in self._held:
-            batch, owners = entry.obj, self._shared.owners()
+            batch = entry.obj
             columns = list(flatten(group.columns() for group in self._state_of(entry)[0]))
-            found = by_id(list(flatten(references(columns).values())))
-            root = batch.members[0] if batch.has_root else None
-            self._held[entry] = {
-                key: obj
-                for key, obj in found.items()
-                if owners.get(key) is not batch or obj is root
-            }
+            self._held[entry] = held = by_id(list(flatten(references(columns).values())))
+            run_all(map(held.pop, map(id, batch.members[batch.has_root :]), repeat(None)))
         return self._held[entry]
 
     def is_unchanged(self, entry: Entry) -> bool:
@@ -200,7 +198,8 @@ class Batcher:
         """Encodes a shared batch. With `whole`, the other end is to update all of its members."""
         try:
             groups, rows = self._state_of(entry)
-            held, owners, known = self._held_by(entry), self._shared.owners(), self._shared.ids()
+            held, known = self._held_by(entry), self._shared.ids()
+            owners = self._shared.owners() if held.keys() - known else {}
             borrowed = {
                 key: obj
                 for key, obj in held.items()
@@ -218,7 +217,7 @@ class Batcher:
     def _encode(
         self, batch: Batch, groups: list[Group], outside: ById, borrowed: ById, rows: Rows | None
     ) -> Record:
-        owners = self._shared.owners()
+        owners = self._shared.owners() if borrowed else {}
         lent: dict[Batch, list[int]] = {}
         for key in borrowed:
             lent.setdefault(owners[key], []).append(key)

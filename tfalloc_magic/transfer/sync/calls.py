@@ -23,6 +23,7 @@ from tfalloc_magic.transfer.sync.applier import ChangeApplier
 from tfalloc_magic.transfer.sync.messages import Call, Raised, Result
 from tfalloc_magic.transfer.sync.scanner import ChangeScanner
 from tfalloc_magic.transfer.sync.shared_objects import SharedObjects
+from tfalloc_magic.transfer.wire import mappings
 from tfalloc_magic.transfer.wire.buffers import SharedBuffers, unpack
 from tfalloc_magic.transfer.wire.payload import Payload
 
@@ -104,6 +105,7 @@ def unpack_result(payload: Payload, function: Any) -> tuple[Any, list[str]]:
     result: Result = applier.message
     value = applier.value(result.key, "the result")
     applier.commit()
+    mappings.forget_originals()
     return value, [text[:1].upper() + text[1:] for text in result.notices + applier.notices]
 
 

@@ -27,6 +27,7 @@ from tfalloc_magic.transfer.sync.messages import CellInputs, CellOutputs, Receip
 from tfalloc_magic.transfer.sync.scanner import ChangeScanner
 from tfalloc_magic.transfer.sync.shared_objects import Entry, SharedObjects
 from tfalloc_magic.transfer.sync.trusting_scanner import TrustingScanner
+from tfalloc_magic.transfer.sync.untouched import untouched_batches
 from tfalloc_magic.transfer.sync.variables import (
     HISTORY,
     can_change,
@@ -35,6 +36,7 @@ from tfalloc_magic.transfer.sync.variables import (
     rebound,
     variables_in,
 )
+from tfalloc_magic.transfer.wire import mappings
 from tfalloc_magic.transfer.wire.buffers import Unpacked, unpack
 from tfalloc_magic.transfer.wire.payload import Payload
 
@@ -60,6 +62,9 @@ class KernelLink:
         self._history: dict[str, Any] = {}  # `_` and the like, as they were last sent.
         self._results: list[Placeholder] = []  # What `result_placeholder` has returned.
         self._stranded: list[str] = []  # Alive in a kept worker, and placeholders here.
+        self._bound: set[str] = set()  # The names that the worker's cells have bound.
+        self._in_step = False  # Whether all that its cells have done has come back.
+        self._has_put_off = False  # Whether a batch may have changes that it has not been sent.
         self._undo = ExitStack()  # The steps that take the latest send back.
 
     def send_inputs(self, source: str, extra: Collection[str] = ()) -> Sent:
@@ -74,7 +79,8 @@ class KernelLink:
 
     def send_unchanged(self, source: str, extra: Collection[str] = ()) -> Sent:
         """Does what `send_inputs` does, for a kernel that has run nothing since the last send."""
-        return self._send(TrustingScanner(self._shared), source, extra)
+        kind = ChangeScanner if self._has_put_off else TrustingScanner
+        return self._send(kind(self._shared), source, extra)
 
     def withholds(self, name: str) -> bool:
         """Tells whether the kernel has such a variable, and has not sent it to the worker."""
@@ -87,7 +93,7 @@ class KernelLink:
 
     def _send(self, scanner: ChangeScanner, source: str, extra: Collection[str]) -> Sent:
         self.confirm()
-        before = self._seen, self._given, self._stubs, dict(self._history)
+        before = self._seen, self._given, self._stubs, dict(self._history), self._has_put_off
         self._undo.callback(self._restore, *before)
         self._undo.callback(process_state.checkpoint())
         self._undo.callback(scanner.take_back)
@@ -101,6 +107,8 @@ class KernelLink:
         history = self._new_history(wanted)
         scanner.words |= usage.words
         read = scanner.visit_variables(current | history, wanted)
+        untouched = self._untouched(scanner, usage, current) if source else []
+        scanner.trust(untouched)
         registered = {}
         if _ANY_REGISTERED in scanner.reads or scanner.may_use_framework(usage.imports):
             registered = inputs.visit_registered(scanner)
@@ -132,14 +140,25 @@ class KernelLink:
             forced=outdated | set(history),
             deleted=outdated - set(current),
             source=source,
+            untouched=untouched,
         )
         payload, files = scanner.pack_with_files(message, in_band=scanner.size() < _SMALL)
         with payload.closed_on_error():
             scanner.remember(files)
         self._seen = current
+        self._has_put_off = bool(untouched) and not isinstance(scanner, TrustingScanner)
         self._stubs = (self._stubs | set(stubs)) & set(current) - set(fresh)
         self._given = {name: current[name] for name in self._given | fresh if name in current}
         return payload, notices
+
+    def _untouched(
+        self, scanner: ChangeScanner, usage: analysis.Usage, current: dict[str, Any]
+    ) -> list[int]:
+        """Returns the keys of the batches that the cell, which is about to run, cannot reach."""
+        in_step, self._in_step = current if self._in_step else {}, False
+        keys = untouched_batches(self._shared, scanner, usage, in_step, self._bound)
+        self._bound |= usage.binds
+        return keys
 
     def confirm(self) -> None:
         """Counts the latest send as delivered."""
@@ -150,7 +169,7 @@ class KernelLink:
         self._undo.close()
 
     def _restore(self, *before: Any) -> None:
-        self._seen, self._given, self._stubs, self._history = before
+        self._seen, self._given, self._stubs, self._history, self._has_put_off = before
 
     def _rebound(self, current: dict[str, Any]) -> set[str]:
         """Returns the names that the kernel has bound or deleted since the last transfer."""
@@ -231,6 +250,7 @@ class KernelLink:
             applier.set_baselines()
             self._shared.forget(message.forgotten)
             self._note_returned(returned, newer)
+            self._in_step = message.is_complete and not undelivered and not missed
         else:
             workers_own = (entry.obj for key, entry in self._shared.by_key.items() if key % 2)
             placeholders = [value for value in workers_own if type(value) is Placeholder]
@@ -289,6 +309,7 @@ class KernelLink:
         """Lets go of the values once the worker is gone, since a traceback may keep this link."""
         self.confirm()
         self._shared.clear()
+        mappings.forget_originals()
         self._seen, self._given, self._history = None, {}, {}
 
 

@@ -58,6 +58,8 @@ class CellInputs(NamedTuple):
     deleted: set[str]
     source: str
     """The cell, as Python."""
+    untouched: list[int]
+    """The keys of the batches that it cannot reach."""
 
 
 class CellOutputs(NamedTuple):
@@ -79,6 +81,8 @@ class CellOutputs(NamedTuple):
     """The variables that did not go whole this time, each with the reason."""
     forgotten: Sequence[int] = ()
     """The keys of the objects that no variable holds any more."""
+    is_complete: bool = False
+    """Whether the kernel, once it has committed this, has every variable as the worker has it."""
 
 
 def withheld_from(unpacked: Unpacked) -> dict[str, str]:

@@ -30,7 +30,10 @@ class Refusal:
 
 
 class Return:
-    """What has changed in a worker: in all its variables, or `only` in these."""
+    """What has changed in a worker: in all its variables, or `only` in these.
+
+    The batches with the keys in `unchanged` are not compared.
+    """
 
     def __init__(
         self,
@@ -39,10 +42,12 @@ class Return:
         changed: set[str],
         only: Collection[str] | None,
         result: Any,
+        unchanged: Collection[int] = (),
     ) -> None:
         self.variables = variables
         self._shared, self._is_complete = shared, only is None
         self._scanner = scanner = ChangeScanner(shared)
+        scanner.trust(unchanged)
         self._changed = {name for name in changed if only is None or name in only}
         self._named = {
             n: scanner.visit(value) for n, value in variables.items() if only is None or n in only
@@ -128,6 +133,7 @@ class Return:
             stranded=[n for n, entry in named.items() if entry.notes and scanner.failed(entry)],
             withheld=self.withheld(),
             forgotten=forgotten,
+            is_complete=self._is_complete and not scanner.withheld,
         )
 
     def withheld(self) -> dict[str, str]:

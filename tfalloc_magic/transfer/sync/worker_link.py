@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from tfalloc_magic.activity import any_side_work
 from tfalloc_magic.transfer.codec.loader import Loader
 from tfalloc_magic.transfer.codec.placeholder import Placeholder
 from tfalloc_magic.transfer.records import UNSET, package_of
@@ -32,6 +33,8 @@ class WorkerLink:
         self._modules = set(sys.modules)  # Those that the kernel need not be told of.
         self._result: Any = None
         self._pending: Return | None = None  # The latest return, until it is settled.
+        self._unchanged: set[int] = set()  # The batches that nothing has touched since a return.
+        self._was_quiet = False  # Whether no other work was going on as that return began.
         self._undo_state: Callable[[], None] = lambda: None
 
     def receive(self, payload: Payload) -> list[str]:
@@ -39,6 +42,7 @@ class WorkerLink:
         self.confirm()
         applier = ChangeApplier(self._shared, unpack(payload), Loader())
         message: CellInputs = applier.message
+        self._unchanged.intersection_update(message.untouched)
         namespace, in_kernel = self.namespace, self._in_kernel
 
         def bind(name: str, value: Any) -> None:
@@ -66,6 +70,11 @@ class WorkerLink:
         in_kernel.update((name, namespace[name]) for name in untouched)
         return applier.notices + applier.lost_changes()
 
+    def expect_changes(self) -> None:
+        """Notes that the user's code runs outside a cell, as a widget's callback does."""
+        self.confirm()
+        self._unchanged.clear()
+
     def remember_result(self, value: Any) -> None:
         """Keeps a cell's result for the next send, unless it is a part of a plot.
 
@@ -92,20 +101,23 @@ class WorkerLink:
 
     def preview(self) -> tuple[list[str], dict[str, str]]:
         """Returns what `send_final` would say is lost and would withhold, and changes nothing."""
-        found = self._scan(None)
+        found = self._scan(None, final=True)
         return found.losses("would be lost"), found.withheld()
 
     def unknown(self, names: Iterable[str]) -> list[str]:
         """Returns the names that no cell has read, bound or deleted here."""
         return [n for n in names if n not in self.namespace and n not in self._in_kernel]
 
-    def _scan(self, only: Collection[str] | None) -> Return:
+    def _scan(self, only: Collection[str] | None, final: bool) -> Return:
         self.confirm()
         current = variables_in(self.namespace)
-        return Return(self._shared, current, rebound(self._in_kernel, current), only, self._result)
+        unchanged, self._unchanged = set() if final else self._unchanged, set()
+        self._was_quiet = bool(self._shared.batches) and not final and not any_side_work()
+        changed = rebound(self._in_kernel, current)
+        return Return(self._shared, current, changed, only, self._result, unchanged)
 
     def _send(self, only: Collection[str] | None, refusal: Refusal | None, final: bool) -> Payload:
-        self._pending = pending = self._scan(only)
+        self._pending = pending = self._scan(only, final)
         self._undo_state = process_state.checkpoint()
         try:
             imported = [name for name in set(sys.modules) - self._modules if "." in name]
@@ -119,6 +131,8 @@ class WorkerLink:
         if pending := self._pending:
             self._pending = self._result = None
             pending.confirm(missed)
+            if self._was_quiet and pending.message.is_complete and not missed:
+                self._unchanged = {entry.key for entry in self._shared.batches}
             self._modules.update(pending.message.modules)
             self._in_kernel.update((n, pending.variables[n]) for n in pending.message.variables)
             for name in pending.message.deleted:

@@ -120,6 +120,7 @@ class Worker:
             case protocol.Declined():
                 self._link.take_back()
             case protocol.Inspect() | protocol.CommEvent() if self.shell:
+                self._link.expect_changes()
                 self._begin([])
                 self.send(protocol.Answer(self.shell.answer(request)))
             case protocol.AskBusy():

@@ -22,7 +22,8 @@ Table = list[list[Any]]
 flatten = chain.from_iterable
 
 
-def _run(calls: Iterator[Any]) -> None:
+def run_all(calls: Iterator[Any]) -> None:
+    """Makes the calls of a `map`, and drops their results."""
     deque(calls, maxlen=0)
 
 
@@ -56,24 +57,26 @@ class Aspect:
 
     def differing(self, old: Table, new: Table) -> set[int]:
         """Returns the positions of the objects whose state differs between two tables."""
-        same: Callable[[Any, Any], Any] = operator.is_ if self.holds_objects else operator.eq
-        pairs = list(zip(old[1:], new[1:], strict=True))
-        if old[0] == new[0] and all(all(map(same, *pair)) for pair in pairs):
-            return set()
+        differs: Callable[..., Any] = operator.is_not if self.holds_objects else operator.ne
+        pairs: list[Iterable[Any]] = list(zip(old[1:], new[1:], strict=True))
+        if is_aligned := old[0] == new[0]:
+            pairs = [pair for pair in pairs if any(map(differs, *pair))]
+            if not pairs:
+                return set()
         before, after = np.array(old[0], int), np.array(new[0], int)
         changed = before != after
-        # The entries of the objects that have kept their length can be compared side by side.
-        masks = np.repeat(~changed, before).tobytes(), np.repeat(~changed, after).tobytes()
         owners = np.repeat(np.flatnonzero(~changed), before[~changed])
+        if not is_aligned:  # Only objects that have kept their length can be laid side by side.
+            masks = np.repeat(~changed, before).tobytes(), np.repeat(~changed, after).tobytes()
+            pairs = [map(compress, pair, masks) for pair in pairs]
         for pair in pairs:
-            equal = np.fromiter(map(same, *map(compress, pair, masks)), bool, len(owners))
-            changed[owners[~equal]] = True
+            changed[owners[np.frombuffer(bytes(map(differs, *pair)), bool)]] = True
         return set(np.flatnonzero(changed).tolist())
 
 
 def select(table: Table, rows: list[int]) -> Table:
-    """Returns the table of the objects at these positions."""
-    starts = [0, *accumulate(table[0])]
+    """Returns the table of the objects at these positions, which are in order."""
+    starts = [0, *accumulate(islice(table[0], rows[-1] + 1))]
     spans = [slice(starts[row], starts[row + 1]) for row in rows]
     lengths = [table[0][row] for row in rows]
     return [lengths, *(list(flatten(map(column.__getitem__, spans))) for column in table[1:])]
@@ -91,11 +94,11 @@ class Items(Aspect):
         return _table(map(self._base.__len__, objects), flatten(map(self._base.__iter__, objects)))
 
     def clear(self, objects: list[Any]) -> None:
-        _run(map(self._base.clear, objects))
+        run_all(map(self._base.clear, objects))
 
     def write(self, objects: list[Any], table: Table) -> Table:
         add = set.update if self._base is set else self._base.extend
-        _run(map(add, objects, _split(table[1], table[0])))
+        run_all(map(add, objects, _split(table[1], table[0])))
         return self.read(objects) if self._base is set else table  # A set has its own order.
 
 
@@ -115,11 +118,11 @@ class Pairs(Aspect):
         return _table(lengths, flatten(keys), flatten(map(base.values, objects)))
 
     def clear(self, objects: list[Any]) -> None:
-        _run(map(self._base.clear, objects))
+        run_all(map(self._base.clear, objects))
 
     def write(self, objects: list[Any], table: Table) -> Table:
         lengths, keys, values = table
-        _run(map(self._base.update, objects, _split(zip(keys, values, strict=True), lengths)))
+        run_all(map(self._base.update, objects, _split(zip(keys, values, strict=True), lengths)))
         return table
 
 
@@ -171,11 +174,11 @@ class Slot(Aspect):
             return ()
 
     def clear(self, objects: list[Any]) -> None:
-        _run(map(self._slot.__set__, objects, repeat(None)))  # Deleting an empty one would raise.
-        _run(map(self._slot.__delete__, objects))
+        run_all(map(self._slot.__set__, objects, repeat(None)))  # Deleting an empty one would raise.
+        run_all(map(self._slot.__delete__, objects))
 
     def write(self, objects: list[Any], table: Table) -> Table:
-        _run(map(self._slot.__set__, compress(objects, table[0]), table[1]))
+        run_all(map(self._slot.__set__, compress(objects, table[0]), table[1]))
         return table
 
 
@@ -190,10 +193,10 @@ class Class(Aspect):
         return [differs, list(map(type, compress(objects, differs)))]
 
     def clear(self, objects: list[Any]) -> None:
-        _run(map(object.__setattr__, objects, repeat("__class__"), repeat(self._cls)))
+        run_all(map(object.__setattr__, objects, repeat("__class__"), repeat(self._cls)))
 
     def write(self, objects: list[Any], table: Table) -> Table:
-        _run(map(object.__setattr__, compress(objects, table[0]), repeat("__class__"), table[1]))
+        run_all(map(object.__setattr__, compress(objects, table[0]), repeat("__class__"), table[1]))
         return table
 
 

@@ -153,8 +153,7 @@ def _is_plain(cls: type) -> bool:
         return True
     if cls.__module__ != "__main__" and not modules.is_users(sys.modules.get(cls.__module__)):
         return False
-    # A batch would delay a `__del__`. A framework's method, such as a tf.function, has state for
-    # each instance.
+    # A batch would delay a `__del__`. A framework's compiled method has state for each instance.
     kinds = set(map(type, vars(cls).values()))
     return "__del__" not in vars(cls) and not any(
         plugins.owner(kind) or issubclass(kind, StandIn) for kind in kinds
