@@ -103,6 +103,14 @@ def test_an_attribute_that_only_the_kernel_has_is_explained(kernel):
     kernel.ok("import fractions; vars(fractions).update(added=1)")
     assert "%%tfalloc setup" in kernel.fails(isolated("fractions.added")).error
     assert "tfalloc:" not in kernel.fails(isolated("fractions.typo")).error
+    kernel.ok("import sys; sys.modules['alias'] = fractions")
+    assert "%%tfalloc setup" in kernel.fails(isolated("import alias")).error
+
+
+def test_an_assignment_under_another_magic_is_seen(kernel):
+    kernel.ok("%%time\nimport colorsys; colorsys.first = 1")
+    kernel.isolated("%time colorsys.second = colorsys.first + 1")
+    assert kernel.eval("colorsys.second") == 2
 
 
 def test_in_and_out_are_variables_once_they_are_bound(kernel):

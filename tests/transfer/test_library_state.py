@@ -26,6 +26,8 @@ def patch():
     import textwrap
     setattr(textwrap.TextWrapper, "shout", lambda self: "!")
 patch()
+from unittest import mock
+_ = mock.patch('textwrap.indent', lambda *_: 'mocked').start()
 """
 READ = """
 def read():
@@ -33,10 +35,10 @@ def read():
     return (
         json.dumps(1j), PIL.Image.MAX_IMAGE_PIXELS, mimetypes.suffix_map[".mine"],
         hasattr(string, "octdigits"), statistics.mean([1, 3]), round(0.25), round(2.2),
-        fractions.Fraction(1).tag, textwrap.TextWrapper().shout(),
+        fractions.Fraction(1).tag, textwrap.TextWrapper().shout(), textwrap.indent(),
     )
 """
-EXPECTED = ('"=1j"', None, ".txt", False, 3, "quarter", 2, "tagged", "!")
+EXPECTED = ('"=1j"', None, ".txt", False, 3, "quarter", 2, "tagged", "!", "mocked")
 
 
 @pytest.fixture(scope="module")
@@ -173,9 +175,10 @@ def test_handlers_of_any_class(nb, tmp_path):
         rotating = logging.handlers.RotatingFileHandler("a.log", maxBytes=9, backupCount=1)
         log.addHandler(rotating); log.addHandler(Keeping()); log.setLevel("INFO")
         log.addHandler(logging.FileHandler("b.log", "w"))
+        log.addFilter(lambda record: record.msg != "hidden")
         log.info("one")
     """)
-    nb.quiet("logging.getLogger('run').info('two'); log.info('three')")
+    nb.quiet("logging.getLogger('run').info('two'); log.info('three'); log.info('hidden')")
     nb.run("log.info('4')")
     nb.quiet("log.removeHandler(rotating)")
     nb.quiet("log.info('five')")

@@ -9,6 +9,7 @@ from tfalloc_magic.transfer.state.library_calls import all_classes
 from tfalloc_magic.workers.message_parts import ErrorReport
 
 _UNDEFINED = re.compile(r"(?:name|variable) '(\w+)' is not defined|^'(\w+)'$")
+_NO_MODULE = re.compile(r"^No module named '([\w.]+)'")
 _NO_ATTRIBUTE = re.compile(
     r"(?:module '(?P<module>[\w.]+)'|'(?P<instance>[\w.]+)' object|type object '(?P<cls>\w+)')"
     r" has no attribute '(?P<name>\w+)'"
@@ -31,6 +32,10 @@ def hint(error: ErrorReport, was_not_sent: Callable[[str], bool]) -> str | None:
             f"The kernel has this {missing['name']}, but whatever added it has not run in the "
             f"worker. {left_behind.SETUP_ADVICE}"
         )
+    if (absent := _NO_MODULE.search(error.text)) and _was_made_here(absent[1]):
+        return (
+            f"The kernel has a module {absent[1]} that no import finds. {left_behind.SETUP_ADVICE}"
+        )
     for call, package in left_behind.suspects.items():
         if re.search(rf"\b{re.escape(package)}\b", error.text) or f"/{package}/" in where:
             return (
@@ -38,6 +43,12 @@ def hint(error: ErrorReport, was_not_sent: Callable[[str], bool]) -> str | None:
                 f"process. If this cell relies on it: {left_behind.SETUP_ADVICE}"
             )
     return None
+
+
+def _was_made_here(name: str) -> bool:
+    """Tells whether the kernel's code has put a module into `sys.modules` under this name."""
+    module = sys.modules.get(name)
+    return module is not None and getattr(getattr(module, "__spec__", None), "name", "") != name
 
 
 def _kernel_has(missing: re.Match[str]) -> bool:

@@ -4,6 +4,7 @@ import ast
 import functools
 import sys
 import types
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ Chain = tuple[str, ...]
 """The names in an expression such as `a.b.c`."""
 CONTENTS = ...
 """In place of a key: all that a list, set or dict holds."""
+_RUNNING_MAGICS = ("time", "capture", "prun")
 _MUTATORS = {"append", "extend", "insert", "remove", "add", "discard", "update", "pop", "clear"}
 
 
@@ -45,8 +47,12 @@ def read(source: str) -> Reading:
         nodes = list(ast.walk(tree := ast.parse(source)))
     except (SyntaxError, ValueError, RecursionError):
         return reading
-    for node in nodes:
+    for node in nodes:  # It grows, by the code in magics such as %%time.
         match node:
+            case ast.Call(ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [magic, *_, text]):
+                if getattr(magic, "value", None) in _RUNNING_MAGICS:
+                    with suppress(SyntaxError, ValueError, TypeError):
+                        nodes += ast.walk(ast.parse(getattr(text, "value", "")))
             case ast.Name(name, ast.Load()) | ast.Attribute(_, name, ast.Load()):
                 reading.words.add(name)
             case ast.Attribute():
@@ -59,6 +65,13 @@ def read(source: str) -> Reading:
                 reading.stores.append((_chain(owner), CONTENTS))
             case ast.Call(ast.Name("setattr" | "delattr"), [owner, ast.Constant(str(name)), *_]):
                 reading.stores.append(((*_chain(owner), name), UNSET))
+            case ast.Call(ast.Attribute(_, "object"), [owner, ast.Constant(str(name)), *_]):
+                reading.stores.append(((*_chain(owner), name), UNSET))  # `mock.patch.object`
+            case ast.Call(
+                ast.Name("patch") | ast.Attribute(_, "patch"), [ast.Constant(str(name)), *_]
+            ):
+                reading.stores.append((chain := tuple(name.split(".")), UNSET))  # `mock.patch`
+                reading.aliases.setdefault(chain[0], chain[0])
             case ast.Call(ast.Name("setattr")):
                 reading.sets_unnamed = True
             case ast.Expr(ast.Call() as call):

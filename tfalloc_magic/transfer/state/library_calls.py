@@ -63,8 +63,10 @@ def note(chain: Chain, found: list[Any], is_certain: bool) -> set[str]:
             _report(text)
         return set()
     if _has_provider(package):  # Its own code is no sign of a patch, but an accessor's class is.
+        if is_certain and name == "register":  # As in `matplotlib.colormaps.register`.
+            _report(text)
         return {_NOTEBOOK} if name.startswith("register") else set()
-    if _CONFIGURES.search(name):
+    if _CONFIGURES.search(name) and not is_watched:
         left_behind.suspects[text] = package
     if function and _sets_attributes(function):
         return {_NOTEBOOK, package}

@@ -1,4 +1,4 @@
-"""Carries the handlers that the notebook has added to loggers.
+"""Carries the handlers and filters that the notebook has added to loggers.
 
 They are values, which a variable may hold too, and their classes may be the notebook's own.
 """
@@ -15,7 +15,7 @@ from tfalloc_magic.transfer.state.warnings_and_logging import loggers
 
 # These put a handler on the root logger of each process that imports them.
 _SELF_INSTALLING = ("absl", "_pytest")
-_seen: dict[str, list[logging.Handler]] = {}
+_seen: dict[str, list[Any]] = {}
 """The handlers of each logger when they were last read or set here."""
 _latest: dict[str, list[Any]] = {}
 """By logger, its name and its newest handlers in any process. A change makes a new list."""
@@ -41,8 +41,14 @@ def _is_librarys(logger: logging.Logger) -> bool:
     return is_loaded and not modules.is_users(sys.modules[package])
 
 
-def _notebooks(logger: logging.Logger) -> list[logging.Handler]:
-    return [handler for handler in logger.handlers if _is_notebooks(logger, handler)]
+def _notebooks(logger: logging.Logger) -> list[Any]:
+    """Returns the handlers, and then the filters, that the notebook has given a logger."""
+    filters = [f for f in logger.filters if not _is_librarys(logger) or _is_notebooks_code(f)]
+    return [*(handler for handler in logger.handlers if _is_notebooks(logger, handler)), *filters]
+
+
+def _is_notebooks_code(obj: Any) -> bool:
+    return getattr(obj, "__module__", None) == "__main__"
 
 
 def collect(reduce: trial.Reduce) -> dict[str, list[Any]]:
@@ -55,7 +61,7 @@ def collect(reduce: trial.Reduce) -> dict[str, list[Any]]:
     return {f"the handlers of the logger {name}": holder for name, holder in _latest.items()}
 
 
-def _can_go(logger: logging.Logger, handler: logging.Handler, reduce: trial.Reduce) -> bool:
+def _can_go(logger: logging.Logger, handler: Any, reduce: trial.Reduce) -> bool:
     if kind := trial.obstacle(handler, reduce):
         left_behind.report(
             f"The {type(handler).__name__} of the logger {logger.name} stays in its process: a "
@@ -70,8 +76,10 @@ def apply(holder: list[Any], reduce: trial.Reduce) -> None:
     logger = logging.getLogger(name)
     for old in _notebooks(logger):
         if not trial.obstacle(old, reduce):  # The other process never knew of such a one.
-            logger.removeHandler(old)
+            (logger.removeHandler if old in logger.handlers else logger.removeFilter)(old)
     for handler in handlers:
         if not issubclass(type(handler), (Absent, StandIn)):
-            logger.addHandler(handler)
+            (logger.addHandler if isinstance(handler, logging.Handler) else logger.addFilter)(
+                handler
+            )
     _seen[name] = _notebooks(logger)
