@@ -89,3 +89,6 @@ def test_a_model_that_moves_to_a_gpu_is_parked(new_notebook, torch_server):
     ]
     steps = "print(int(optimizer.state[both[0].weight]['step']))"
     assert notebook.quiet(pretend + step + steps) == "2\n"
+    notebook.quiet(pretend + "model.float()")
+    assert notebook.eval("model.weight.shape == (1, 2) and both[0].weight is model.weight")
+    assert notebook.eval("int(optimizer.unpark().state[model.weight]['step'])") == 2

@@ -2,7 +2,7 @@
 
 import gc
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -96,7 +96,23 @@ def _redirect_in(obj: Any, new: Callable[[Any], Any]) -> bool:
         for key, value in list(dict.items(obj) if base is dict else enumerate(obj)):
             if new(value) is not value:
                 base.__setitem__(obj, key, new(value))
-        return base is not dict or all(new(key) is key for key in obj)
+        return base is not dict or _redirect_keys(obj, new)
     else:  # An instance's dict is a holder of its own.
         return cls is tuple or instances.attributes_of(obj) is not None
+    return True
+
+
+def _redirect_keys(table: dict[Any, Any], new: Callable[[Any], Any]) -> bool:
+    """Replaces the stand-ins among a dict's keys, as in an optimizer's. Tells if all keys moved."""
+    moved = [key for key in dict.keys(table) if new(key) is not key]
+    if not moved:
+        return True
+    # Another kind of key may be equal to one that stays, and a value may have no hash.
+    if not all(issubclass(type(k), StandIn) and type(new(k)).__hash__ for k in moved):
+        return False
+    base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
+    items = [(new(key), value) for key, value in base.items(table)]
+    base.clear(table)
+    for key, value in items:
+        base.__setitem__(table, key, value)
     return True

@@ -64,6 +64,9 @@ class ChangeApplier:
                 entry = shared.add(record, row.key)
                 self._new.append(row.key)
             elif type(entry.obj) is Record:  # All that hold it see the new state.
+                stand_in = entry.obj.stand_in and entry.obj.stand_in()
+                if stand_in is not None and entry.flags & ~content.flags & NEEDS_FRAMEWORK:
+                    self._replaced.append((entry, stand_in))  # It has left the GPU.
                 entry.obj.content = content
                 if row.buffers or not content.head_buffers:
                     entry.obj.buffers = record.buffers

@@ -174,7 +174,9 @@ class Slot(Aspect):
             return ()
 
     def clear(self, objects: list[Any]) -> None:
-        run_all(map(self._slot.__set__, objects, repeat(None)))  # Deleting an empty one would raise.
+        run_all(
+            map(self._slot.__set__, objects, repeat(None))
+        )  # Deleting an empty one would raise.
         run_all(map(self._slot.__delete__, objects))
 
     def write(self, objects: list[Any], table: Table) -> Table:
