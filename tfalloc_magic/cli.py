@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from tfalloc_magic.errors import SettingsError, TfallocError
+from tfalloc_magic.platforms import IS_LINUX
 from tfalloc_magic.settings import KEYS, Scope, from_arguments
 
 _RUN_USAGE = "tfalloc run [SETTINGS] -- (SCRIPT.py | -m MODULE | COMMAND) [ARGUMENTS]"
@@ -67,6 +68,8 @@ def _doctor(arguments: list[str]) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     """Runs the subcommand, and returns its exit status."""
+    if arguments[:1] in (["run"], ["doctor"]) and not IS_LINUX:
+        raise TfallocError(f"{arguments[0]} needs Linux (on Windows, WSL will do).")
     # argparse would take --gpu 1 for an option of its own.
     if arguments[:1] == ["run"]:
         return _run(arguments[1:])

@@ -41,7 +41,7 @@ def hidden(kernel, code):
 
 def test_the_monitor_names_the_notebook_and_its_workers(notebook, machine):
     hidden(notebook, "__vsc_ipynb_file__ = '/home/ada/ré sumé.ipynb'")
-    notebook.isolated("pass", "keep gpu=none")
+    assert "sumé" in notebook.isolated("print(__vsc_ipynb_file__)", "keep gpu=none").stdout
     with Probe(machine.env) as probe:
         named = {p.role: p.notebook for p in probe.snapshot().host.processes}
     assert named["kernel"] == named["kept"] == "/home/ada/ré sumé.ipynb"

@@ -114,6 +114,7 @@ def test_the_server_answers(windows, tmp_path):
 def test_the_command_and_a_script(system, windows, tmp_path):
     env = windows if system == "windows" else environment_for(system, tmp_path)
     assert json.loads(scripts.command("status", "--json", env=env).stdout)["host"]["total"] > 0
+    assert "needs Linux" in scripts.command("run", "--", "x.py", env=env, status=2).stderr
     source = "from tfalloc_magic import Executor; print(*Executor(mem='2GB').map(abs, [-1]))"
     output = scripts.complete(["-c", source], env)
     assert output.stdout == "1\n" and LIMITS in output.stderr

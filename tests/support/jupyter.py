@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -96,7 +97,8 @@ class Server:
             self._env["JUPYTER_CONFIG_PATH"] = str(ROOT / "jupyter-config")
             self._env["JUPYTER_PATH"] = str(self.folder / "data")
             if BUNDLE.exists():
-                (self.folder / "data/labextensions/tfalloc-magic").symlink_to(BUNDLE)
+                # A copy, since jupyter_server 2.20 serves nothing through a link.
+                shutil.copytree(BUNDLE, self.folder / "data/labextensions/tfalloc-magic")
         self.start()
 
     def start(self):

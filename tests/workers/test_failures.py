@@ -1,5 +1,6 @@
 """Errors, interrupts, timeouts and crashes."""
 
+import IPython
 import pytest
 
 from tests.support.kernels import isolated
@@ -22,8 +23,10 @@ def test_a_traceback_shows_the_cells_own_lines_once(kernel):
         "ZeroDivisionError",
         "division by zero",
     )
-    assert f"Cell In[{defined + 1}], line 3" in result.error and "> 3 half(0)" in result.error
-    assert f"Cell In[{defined}], line 2" in result.error and "return 1 / n" in result.error
+    assert "> 3 half(0)" in result.error and "return 1 / n" in result.error
+    if IPython.version_info >= (8,):  # IPython 7 names files, in an ordinary cell too.
+        assert f"Cell In[{defined + 1}], line 3" in result.error
+        assert f"Cell In[{defined}], line 2" in result.error
     assert "tfalloc_magic" not in result.error
     assert kernel.eval("(done, 'never' in dir())") == ("so far", False)
 

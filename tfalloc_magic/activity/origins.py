@@ -100,7 +100,10 @@ def _is_for_user(caller: FrameType, go_betweens: re.Pattern[str]) -> bool:
     for frame in authors.stack(caller):
         module = authors.module_of(frame)
         # ipykernel 6 has a frame at the root of every thread.
-        if not go_betweens.match(module) and frame.f_code.co_name != "run_closure":
+        is_root = frame.f_code.co_name == "run_closure"
+        # IPython 7 calls each magic through the package `decorator`, or code that it generates.
+        wraps = module == "decorator" or frame.f_code.co_filename.startswith("<decorator-gen")
+        if not (go_betweens.match(module) or is_root or wraps):
             return authors.is_users(frame.f_globals)
     return True
 

@@ -5,6 +5,7 @@ import io
 import json
 import re
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from types import FunctionType
 from typing import Any
 
 from tfalloc_magic.ipython_compat.names import cell_numbers
@@ -51,6 +52,13 @@ def _replay(shell: Any, name: str, line: str) -> None:
     """Runs a magic in silence: it has shown its output, or its error, where the user typed it."""
     with suppress(Exception), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         shell.run_line_magic(name, line)
+
+
+def _is_or_wraps(value: object, function: object) -> bool:
+    """Returns whether a variable holds a magic's function. IPython 7 leaves a wrapper there."""
+    return value is function or (
+        type(value) is FunctionType and vars(value).get("__wrapped__") is function
+    )
 
 
 def _options_of(shell: Any) -> dict[str, Any]:
@@ -125,7 +133,7 @@ class KernelShellState:
             for kind, table in self._shell.magics_manager.magics.items()
             for name, function in table.items()
             if f"_magic({name!r}" in source
-            and self._shell.user_ns.get(getattr(function, "__name__", "")) is function
+            and _is_or_wraps(self._shell.user_ns.get(getattr(function, "__name__", "")), function)
         ]
 
     def apply(self, changes: ShellState) -> None:

@@ -194,6 +194,18 @@ def test_a_cell_on_a_shard_is_in_the_monitor_until_an_outside_scancel(kernel, cl
     assert kernel.eval("x") == 1 and not in_the_monitor(env)
 
 
+def test_the_sidebars_stop_withdraws_a_queued_job(kernel, cluster, env):
+    blocker = block_the_gpus(cluster)
+    cell = kernel.read_until(kernel.start(isolated("x = 2")), lambda r: "queued" in r.text)
+    with Probe(env) as probe:
+        process = probe.snapshot().slurm_workers[0].process
+        probe.run("from tfalloc_magic.monitor.server.actions import stop")
+        probe.run(f"stop({process.pid}, {process.started}, [{kernel.pid}])")
+        assert "stopped from the GPU sidebar" in kernel.finish(cell).error
+    wait_until(lambda: list(cluster.jobs()) == [blocker])
+    cluster.cancel_all()
+
+
 def test_an_out_of_memory_kill(kernel):
     code = "import time\nx = b'1' * (800 << 20)\ntime.sleep(300)"
     assert "OUT_OF_MEMORY" in kernel.fails(isolated(code, "srun=--mem=700M")).error

@@ -13,7 +13,7 @@ from typing import Any
 from tfalloc_magic.boot import boot_command
 from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.frontend import current_frontend
-from tfalloc_magic.gpus.registry import Posting, SlurmJob
+from tfalloc_magic.gpus.registry import Posting, SlurmJob, read_notes
 from tfalloc_magic.settings import Scope, Settings
 from tfalloc_magic.shares.environment import worker_environment
 from tfalloc_magic.workers import protocol
@@ -152,6 +152,8 @@ class Job(Handle):
             return reported
         name = f"job {self.id}" if self.id else "the job"
         log = "\n".join([*self._tunnel.stray, self._log.strip()]).strip()
+        if any(note.kind == "stopped" and note.pid == self._entry.pid for note in read_notes()):
+            return protocol.Exited(1, reason=f"Slurm {name} was stopped from the GPU sidebar.")
         if reason := endings.state_and_cause(name, log):
             return protocol.Exited(1, reason=reason)
         return reported or protocol.Exited(1, reason=endings.failure(name, log, bool(self.pid)))
