@@ -51,11 +51,3 @@ def test_an_hdf5_file_is_opened_again_unless_it_is_open_for_writing(nb):
     nb.run("__import__('gc').collect()")
     nb.quiet("h5py.File('d.h5', 'w').close()")  # The kernel has let go of it.
     assert "open for writing" in nb.isolated("out").notices[0]
-
-
-def test_a_query_that_is_made_at_run_time_finds_its_variables(nb):
-    nb.run("class Frame:\n    def query(self, text): return scope()[text[-3:]]")
-    nb.run(
-        "import sys\ndef scope(): return sys._getframe(2).f_globals\ndf, col, lim = Frame(), 'a', 2"
-    )
-    assert nb.quiet("print(df.query(f'{col} > @lim'))") == "2\n"

@@ -88,6 +88,12 @@ def test_patches_that_a_call_or_a_decorator_makes(new_notebook, pandas_server, p
     assert nb.eval("(df.name, int(df.a.sum()))") == ("test", 0)
 
 
+def test_a_query_that_is_made_at_run_time_finds_its_variables(new_notebook, pandas_server):
+    nb = new_notebook(pandas_server, pandas_server)
+    nb.run("import pandas as pd; df, col, lim = pd.DataFrame({'a': [1, 3]}), 'a', 2")
+    assert nb.quiet("print(len(df.query(f'{col} > @lim')))") == "1\n"
+
+
 TOOL = """
 import threading, zlib
 _level, _options, _state, PATHS = 0, {"fast": False}, threading.local(), ["a"]

@@ -17,6 +17,8 @@ class Mode(enum.Enum):
     FAST = 1
 CFG, TABLE, MODE, DOOMED = Settings(), np.zeros(3), Mode.FAST, 1
 MISSING, LOCK, LOG = object(), threading.Lock(), logging.getLogger(__name__)
+class Lazy(type(enum)): pass
+later = Lazy('not_yet')
 with open(__file__) as source:
     pass
 """

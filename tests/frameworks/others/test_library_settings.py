@@ -29,6 +29,7 @@ def test_scikit_learn_and_optuna_in_a_worker_that_imports_them_anew(
     nb = new_notebook(loaded, server_with())
     nb.run("""
         import optuna, random, sklearn
+        from scipy.special import expit
         from sklearn.experimental import enable_iterative_imputer
         from sklearn.preprocessing import StandardScaler
         sklearn.set_config(transform_output="pandas")
@@ -39,9 +40,9 @@ def test_scikit_learn_and_optuna_in_a_worker_that_imports_them_anew(
         from sklearn.impute import IterativeImputer
         import optuna
         print(f"{random.random():.4f}", optuna.logging.get_verbosity())
-        print(type(scaler.fit_transform([[1]])).__name__)
+        print(type(scaler.fit_transform([[1]])).__name__, expit(0))
     """)
-    assert printed == "0.8444 40\nDataFrame\n"
+    assert printed == "0.8444 40\nDataFrame 0.5\n"
 
 
 def test_mlflow_has_one_run_with_everything(new_notebook, loaded):

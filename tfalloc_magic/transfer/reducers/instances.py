@@ -193,7 +193,7 @@ def reduce_by_protocol(obj: Any) -> Reduction:
     reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
     parts = reducer(obj) if reducer else obj.__reduce_ex__(5)
     if isinstance(parts, str):
-        module = getattr(obj, "__module__", None) or type(obj).__module__
+        module = getattr(obj, "__module__", None) or modules.home_of(obj, parts)
         if type(obj) is types.BuiltinFunctionType and modules.find(module, parts) is not obj:
             modules.displaced[module, parts] = obj
         if modules.displaced.get((module, parts)) is obj:

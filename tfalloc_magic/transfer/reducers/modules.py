@@ -114,6 +114,23 @@ def member_name(module: str, obj: Any) -> tuple[str, str] | None:
     return next(((module, key) for key, value in members if value is obj), None)
 
 
+def home_of(obj: Any, name: str) -> str:
+    """Returns the module of an object that does not know its own, as SciPy's ufuncs do not."""
+    holders = [
+        key
+        for key, module in list(sys.modules.items())
+        if type(module) is ModuleType and vars(module).get(name) is obj
+    ]
+    # Others import it from there. Its own package has it in a private and in a public module.
+    packages = [package_of(key) for key in holders if not _is_python_source(key)]
+    own = [key for key in holders if package_of(key) in packages]
+    return min(own or holders, key=len, default=type(obj).__module__)
+
+
+def _is_python_source(module: str) -> bool:
+    return module == "__main__" or str(vars(sys.modules[module]).get("__file__")).endswith(".py")
+
+
 def by_name(module: str, path: str) -> Reduction:
     """Returns the reduction that imports a module's member."""
     home, label = sys.modules.get(module), Label(f"{module}.{path}")

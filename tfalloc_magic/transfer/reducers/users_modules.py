@@ -138,11 +138,13 @@ _PLAIN = ("builtins", "abc", "typing")  # Their classes keep nothing in a subcla
 
 
 def _is_librarys_own(value: Any) -> bool:
-    """Tells whether a value is a library's one instance, as after `from loguru import logger`."""
-    home = type(value).__module__
+    """Tells whether a value is only imported, and no state, as in `from loguru import logger`."""
+    home, cls = type(value).__module__, type(value)
+    if issubclass(cls, types.ModuleType):  # An instance of a subclass is an import that is put off.
+        return cls is not types.ModuleType and not issubclass(cls, StandIn)
     if not isinstance(home, str) or package_of(home) in ("builtins", "__main__"):
         return False
-    if issubclass(type(value), (type, types.ModuleType, StandIn)):
+    if issubclass(type(value), (type, StandIn)):
         return False
     while home and not modules.is_users(sys.modules.get(home)):
         if modules.member_name(home, value):
