@@ -48,7 +48,7 @@ def _after_suspension(kernel: Kernel, cell: str) -> float:
     return seconds(lambda: kernel.ok(cell))
 
 
-def _idle_cpu(kernels: list[Kernel], span: float = 20) -> list[float]:
+def _idle_cpu(kernels: list[Kernel], span: float = 10) -> list[float]:
     """Returns the percent of a core that each kernel uses, with all of its child processes."""
     roots = [psutil.Process(kernel.pid) for kernel in kernels]
     families = [[root, *root.children(recursive=True)] for root in roots]

@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from tests.real_gpu.trainers import TENSORFLOW, TRAINERS
@@ -29,10 +30,11 @@ def suspended(pid):
     return Checkpointer(pid).state() == State.CHECKPOINTED
 
 
-def held():
-    """Returns the MiB in use on the first GPU."""
-    query = ["--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return int(subprocess.check_output(["nvidia-smi", *query]))
+def descendants_on_gpu(kernel):
+    """Returns the processes below the kernel that nvidia-smi lists."""
+    query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+    listed = set(map(int, subprocess.check_output(query).split()))
+    return listed & {child.pid for child in psutil.Process(kernel.pid).children(recursive=True)}
 
 
 @pytest.fixture(params=TRAINERS)
@@ -124,26 +126,26 @@ def test_a_kept_worker_leaves_the_gpu_empty_and_starts_warm(new_kernel, tmp_path
     kernel, settings = new_kernel(), "keep suspend=now mem=4GB out=losses"
     kernel.isolated(TENSORFLOW + "    losses = [step()]", settings)
     for _ in range(2):
-        assert held() < 64
+        assert not descendants_on_gpu(kernel)
         assert "Resumed in" in kernel.isolated("losses += [step()]", settings).stderr
     assert kernel.eval("losses") == ordinary_losses(tmp_path, TENSORFLOW, 3)
 
 
 @pytest.mark.timeout(900)
-def test_eight_notebooks_take_turns_with_shares_of_over_half(tmp_path):
+def test_eight_notebooks_take_turns_with_shares_of_over_half(trainer, tmp_path):
     turn = "began = time.time(); losses += [step(), step()]; turns += [(began, time.time())]"
 
     def work(kernel, setting):
-        kernel.ok(f"%tfalloc gpu=0 frac=0.6 wait=10m suspend={setting}", timeout=600)
-        kernel.ok(TENSORFLOW + "    import time; losses, turns = [], []", timeout=600)
+        kernel.ok(f"%tfalloc gpu=0 frac=0.51 cap=all wait=10m suspend={setting}", timeout=600)
+        kernel.ok(trainer + "    import time; losses, turns = [], []", timeout=600)
         for _ in range(3):
-            kernel.ok(f"tf.constant(0); {turn}", timeout=600)
+            kernel.ok(f"weights * 1; {turn}", timeout=600)
         return kernel.eval("(losses, turns)")
 
     with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
         kernels = [stack.enter_context(Kernel(tmp_path)) for _ in range(8)]
         results = list(pool.map(work, kernels, ["now"] * 6 + ["demand"] * 2))
-    expected = ordinary_losses(tmp_path, TENSORFLOW, 6)
+    expected = ordinary_losses(tmp_path, trainer, 6)
     assert [losses for losses, _ in results] == [expected] * 8
     moments = [
         moment for turn in sorted(t for _, turns in results for t in turns) for moment in turn
