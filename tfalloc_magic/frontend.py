@@ -34,7 +34,11 @@ def in_hidden_request() -> bool:
     A variable inspector's requests are silent. VS Code's only stay out of the history.
     """
     shell = running_shell()
-    request = shell.get_parent().get("content", {}) if hasattr(shell, "get_parent") else {}
+    if not hasattr(shell, "get_parent"):
+        return False
+    if not shell.get_parent():  # The kernel's start-up code, which comes before any request.
+        return True
+    request = shell.get_parent().get("content", {})
     # Voilà keeps the notebook's own cells out of the history.
     has_history = not os.environ.get("SERVER_SOFTWARE", "").startswith("voila")
     return bool(request.get("silent") or (has_history and request.get("store_history") is False))

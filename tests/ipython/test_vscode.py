@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gpusim.driver import CAN_SUSPEND
-from tests.support.kernels import WITHOUT_TENSORFLOW, wait_until
+from tests.support.kernels import CPU_ONLY, WITHOUT_TENSORFLOW, wait_until
 from tests.support.probe import Probe
 from tests.support.processes import alive
 from tests.suspension.notebooks import STATE, Notebook
@@ -79,3 +79,15 @@ def test_hidden_requests_neither_delay_a_suspension_nor_end_it(notebook):
     assert hidden(notebook, VIEWER).stdout == "{'SuspendError'} 0\n"
     assert notebook.suspended
     assert notebook.eval("predict()") == STATE
+
+
+def test_its_first_requests_start_no_worker_under_an_administrators_defaults(new_kernel, tmp_path):
+    (tmp_path / "profile_default").mkdir()
+    (tmp_path / "profile_default" / "ipython_kernel_config.py").write_text(
+        "c.InteractiveShellApp.extensions.append('tfalloc_magic')\n"
+        "c.InteractiveShellApp.exec_lines = ['early = 1']"  # This runs before any request.
+    )
+    defaults = {"IPYTHONDIR": tmp_path, "TFALLOC_DEFAULTS": "isolate=all suspend=10m"}
+    kernel = new_kernel(env=CPU_ONLY | WITHOUT_TENSORFLOW | defaults, load=False)
+    assert int(hidden(kernel, PID).stdout) == kernel.pid
+    assert int(kernel.ok(f"early; {PID}").stdout) != kernel.pid
