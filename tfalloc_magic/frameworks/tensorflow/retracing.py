@@ -21,6 +21,8 @@ from tfalloc_magic.transfer.reducers import instances, modules
 
 _FROZEN = "_tfalloc_frozen_by_"
 _KINDS = {"train": "fit or train_on_batch", "test": "evaluate", "predict": "predict"}
+_FUNCTIONS = {"train": "train_function", "test": "test_function", "predict": "predict_function"}
+_STEPS = {"train": "train_step", "test": "test_step", "predict": "predict_step"}
 _TRAINABLE = "its layers' `trainable`"
 _PLAIN = (type(None), bool, int, float, str)
 # The methods that run while Keras traces, and not while it builds or saves.
@@ -46,7 +48,7 @@ def _notebooks_functions(model: Any, kind: str) -> Iterator[Any]:
         parts += losses if isinstance(losses, list | tuple) else [loss]
     for part in parts:
         own = instances.attributes_of(part) or {}
-        members = [getattr(type(part), name, None) for name in (*_TRACED, f"{kind}_step")]
+        members = [getattr(type(part), name, None) for name in (*_TRACED, _STEPS[kind])]
         for member in (part, *members, *(value for value in own.values() if callable(value))):
             if (function := modules.function_in(member)) and modules.is_notebooks(function):
                 yield function
@@ -77,7 +79,7 @@ def _frozen_values(model: Any, kind: str) -> dict[str, str]:
 
 def _making(kind: str, original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `make_train_function` or one of its two siblings."""
-    is_new = getattr(model, f"{kind}_function", None) is None
+    is_new = getattr(model, _FUNCTIONS[kind], None) is None
     is_forced = any((*args, *kwargs.values()))
     if (is_new or is_forced) and not model.run_eagerly:
         with contained("A model that is traced again with other values gets no notice"):
@@ -115,7 +117,10 @@ def _feature(package: str) -> Feature:
         "a model that is traced again with other values gets no notice",
         [
             around(method("compile"), _compiling),
-            *(around(method(f"make_{k}_function"), functools.partial(_making, k)) for k in _KINDS),
+            *(
+                around(method(f"make_{_FUNCTIONS[k]}"), functools.partial(_making, k))
+                for k in _KINDS
+            ),
         ],
     )
 
