@@ -33,7 +33,7 @@ def test_eight_gpus_twenty_notebooks_and_long_names_fit(lab):
         assert theirs.locator(".tfa-user", has_text="beatrice").evaluate(IS_WHOLE)
         expect(theirs.get_by_role("button")).to_have_count(0)
         totals = lab.sidebar.locator(".tfa-totals", has_text="beatrice")
-        expect(totals).to_contain_text(re.compile(r"9 GiB.*3 GiB reserved.*12 GiB idle 2 d\+"))
+        expect(totals).to_contain_text(re.compile(r"9 GiB.*3 GiB reserved.*12 GiB idle.* 2 d\+"))
         expect(lab.owner("remote.ipynb")).to_contain_text("Job 42 is queued (Resources)")
         assert lab.sidebar.evaluate(OVERFLOWING) == lab.sidebar.evaluate(SMALL_TARGETS) == []
     finally:

@@ -148,7 +148,7 @@ def test_a_full_gpu_does_not_stop_code_that_asks_for_no_share():
 @pytest.mark.parametrize(
     ("line", "machine", "advice"),
     [
-        ("frac=2", {}, "frac=2%.*unified=on"),
+        ("frac=2", {}, "200% is more than the whole GPU.*unified=on"),
         ("mem=20GB", {}, "unified=on"),
         ("frac=0.01", {}, "headroom"),
         ("frac=2 unified=on", {"host_free": 1024 * MIB}, "mem=17408MiB"),

@@ -105,7 +105,7 @@ class _Monitor:
         self._root.add_class("tfm").add_class("tfm-live")
         self._static_class = f"tfm-static-{self._root.model_id}"
         style.value = f"{html.style()}<style>.{self._static_class} {{display: none}}</style>"
-        self._show(snapshot())
+        self._show(settled_snapshot())
         self._viewers.follow(self._root)
         # An untrusted notebook shows an output's plain text, which would be the widget's repr.
         view = {"version_major": 2, "version_minor": 0, "model_id": self._root.model_id}

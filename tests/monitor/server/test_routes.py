@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.gpusim.driver import Driver, hold, holder
+from tests.labextension.cells import LOAD_WITHOUT_TENSORFLOW
 from tests.support.jupyter import Server
 from tests.support.kernels import wait_until
 from tests.support.probe import Probe
@@ -191,6 +192,25 @@ def test_only_the_very_process_of_our_own_kernel_is_acted_on(machine, server, ke
     assert kernel.eval("child.poll()") is None
     kernel.ok("child.kill(); child.wait()")
     assert act(server, "stop", child) == act(server, "suspend", child) == 410
+
+
+def test_a_release_that_cannot_deliver_a_value_says_so_before_and_after(server):
+    def kept_worker():
+        reserved = server.snapshot()["cards"][1]["reserved"]
+        return next(
+            ({"pid": p["pid"], "started": p["started"]} for p in reserved if p["release_at"]), 0
+        )
+
+    kernel = server.notebook("held.ipynb")
+    kernel.ok(f"{LOAD_WITHOUT_TENSORFLOW}\n%tfalloc gpu=1 mem=2GB isolate=all")
+    kernel.ok("class Huge:\n    def __reduce__(self): raise MemoryError\nhuge = Huge()")
+    worker = wait_until(kept_worker)
+    _, answer = server.request("POST", "tfalloc/preview", {**worker, "action": "release"})
+    assert "huge would keep the worker from its release" in str(answer["dialog"])
+    status, answer = server.request("POST", "tfalloc/release", {**worker, "wait": True})
+    assert (status, "stays, since huge" in answer["message"]) == (409, True)
+    assert act(server, "stop", worker) == 204
+    wait_until(lambda: "stopped from the GPU sidebar" in kernel.run("pass").text)
 
 
 def test_a_slow_driver_holds_up_no_other_route_and_is_asked_once(server, driver):

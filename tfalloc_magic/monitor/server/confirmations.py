@@ -160,10 +160,12 @@ def _offer_suspend(subject: Subject) -> list[Button]:
     return [button("suspend", process, why)] if process else []
 
 
-def _offer_interrupt(process: Process) -> list[Button]:
-    why = "Interrupt only stops the code that is running, and keeps what it has done."
-    if process.role == "child":
-        why = "Interrupt acts as Ctrl-C does, which lets the program save its work."
+def _offer_interrupt(process: Process, runs_cell: bool) -> list[Button]:
+    """Returns the choice to interrupt. A function's or a program's result is lost even so."""
+    if runs_cell:
+        why = "Interrupt only stops the cell that is running, and keeps what it has done."
+    else:
+        why = "Interrupt acts as Ctrl-C does, which lets it clean up or save its work."
     return [button("interrupt", process, why)]
 
 
@@ -203,7 +205,9 @@ def _stop(subject: Subject) -> _Dialog:
             _say(f"{_describe(process)}{owner} will end. Work that it has not saved is lost."),
             _list("These processes of its own are not stopped, unless it ends them:", below),
         ]
-        gentler = _offer_interrupt(process) if _heeds_interrupt(process.pid) else []
+        gentler = (
+            _offer_interrupt(process, runs_cell=False) if _heeds_interrupt(process.pid) else []
+        )
         return "Stop this process?", paragraphs, gentler
     worker = subject.ask("worker")
     # A worker on a Slurm node has another pid there.
@@ -231,7 +235,7 @@ def _stop(subject: Subject) -> _Dialog:
         _say("Files that it has open are not flushed."),
     ]
     if _runs_code(subject.holding):
-        return "Stop this worker?", paragraphs, _offer_interrupt(process)
+        return "Stop this worker?", paragraphs, _offer_interrupt(process, runs_cell=bool(is_that))
     gentler = _offer_suspend(subject) if subject.holding.state == "held" else []
     if buttons.is_releasable(subject.holding):
         gentler.append(button("release", process, "Release brings its values back first."))
@@ -282,4 +286,4 @@ def _gentler_than_shutdown(subject: Subject, kernel: Kernel) -> list[Button]:
     targets = [h.process for h in subject.siblings if _runs_code(h) and h.process.role != "task"]
     if kernel.takes_sigint:
         targets += [h.process for h in subject.siblings if h.process.role == "kernel"]
-    return _offer_interrupt(targets[0]) if targets else []
+    return _offer_interrupt(targets[0], runs_cell=True) if targets else []

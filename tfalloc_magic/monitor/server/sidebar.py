@@ -107,13 +107,14 @@ def _user(user: users.Totals, view: View) -> _Json:
     details = [wording.places(user.gpus)]
     if user.reserved:
         details.append(f"{size(user.reserved)} reserved")
-    idle = _idle(user.idle_since, user.idle_at_least, view)
+    time = wording.idle_time(user.idle_since, user.idle_at_least, view.snapshot.time)
+    idle = f"{size(user.idle)} idle" + f", longest {time}" * bool(time)
     longest = f"Idle for longest: {user.idle_owner} (pid {user.idle_pid})"
     return {
         "name": user.user or "Unknown",
         "total": size(user.held),
         "details": " · ".join(details),
-        "idle": idle and _text(f"{size(user.idle)} {idle['text']}", longest),
+        "idle": _text(idle, longest) if user.idle_pid else None,
     }
 
 
