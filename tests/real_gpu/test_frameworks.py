@@ -39,6 +39,14 @@ STEPS = {
 }
 # Autotuning may choose another algorithm, and so another rounding, in each process.
 REPEATABLE = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()}
+SCRIPT = """
+import os, time, traceback
+try:
+    exec({!r})
+finally:
+    print(traceback.format_exc()[-2500:], "FULL", flush=True)
+    while not os.path.exists("seen"): time.sleep(0.05)
+"""
 QUERY = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
 
 
@@ -71,10 +79,13 @@ def assert_filled(kernel, what, result):
 
 
 @pytest.fixture
-def kernel(new_kernel):
+def kernel(new_kernel, tmp_path):
+    """A kernel with the share. If it hangs, the test's output has its stacks."""
     kernel = new_kernel()
+    kernel.ok("__import__('faulthandler').dump_traceback_later(60, file=open('stacks', 'w'))")
     kernel.ok("%tfalloc gpu=0 mem=4GB cap=all threads=2")
-    return kernel
+    yield kernel
+    print((tmp_path / "stacks").read_text()[-4000:])
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax", "cupy"])
@@ -88,9 +99,7 @@ def test_each_framework_fills_the_share_in_a_worker_and_in_the_kernel(kernel, fr
 
 @pytest.mark.parametrize("framework", list(STEPS))
 def test_a_script_fills_what_the_kernel_has_left(kernel, tmp_path, framework):
-    wait = "print('FULL', flush=True)\n    while not os.path.exists('seen'): time.sleep(0.05)"
-    source = f"import os, time\ntry:\n    exec({take(framework)!r})\nfinally:\n    {wait}"
-    (tmp_path / "train.py").write_text(source)
+    (tmp_path / "train.py").write_text(SCRIPT.format(take(framework)))
     kernel.ok(take("cupy", 8))
     result = kernel.start(f"!{sys.executable} train.py")
     try:

@@ -65,6 +65,9 @@ def test_programs_draw_on_the_unused_part(new_machine):
     source = """
         tfalloc("gpu=0 mem=4GB cap=all")
         toy.take(500)
+        from tfalloc_magic.gpus.registry import Posting, Reservation
+        uuid, now = this_process.plan.grants[0].uuid, int(__import__("time").monotonic())
+        in_the_queue = Posting(Reservation(1, uuid, 16 << 30, "waiting", mark=now))
         first = start(1000); tell(int(first.stdout.readline()))
         second = start(400); tell(int(second.stdout.readline()))
         tell(start(1).communicate()[1])

@@ -21,6 +21,11 @@ def _loaded_driver() -> ctypes.CDLL | None:
         return None
 
 
+def is_loaded() -> bool:
+    """Returns whether some library has loaded the driver. It makes no call, so it cannot block."""
+    return _loaded_driver() is not None
+
+
 def initialize() -> None:
     """Has CUDA list the GPUs, which takes none of their memory. A fault is left to a framework."""
     with suppress(OSError):

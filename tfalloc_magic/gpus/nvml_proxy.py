@@ -23,6 +23,11 @@ class _Proxy:
         """The helper's interpreter, while readings go to the helper."""
         self._helper: subprocess.Popen[bytes] | None = None
 
+    @property
+    def is_engaged(self) -> bool:
+        """Whether this process is suspended, or on its way into or out of that."""
+        return self._python is not None
+
     def engage(self, python: str) -> None:
         """Sends readings to the helper. It returns once no other thread is inside NVML."""
         with self._lock:

@@ -78,7 +78,7 @@ class ShareWatch:
         self._cell_ended.set()
         plan = this_process.plan
         # Until a framework needs the GPU, a share from TFALLOC_DEFAULTS must not cost a look.
-        if this_process.hold.is_bounded() and (plan or cuda.has_context()):
+        if this_process.hold.is_bounded() and (plan or cuda.is_loaded()):
             self._look()
         self._tell(still_growing=set())
         error = result and result.error_in_exec

@@ -36,7 +36,6 @@ class Budget:
     def __init__(self) -> None:
         self._reserved_by = 0
         """The pid for which the share has been reserved for good. A fork must do that again."""
-        self._was_listed = False
 
     def start(self, framework: Allocator, uses_gpu: bool = True) -> Plan | None:
         """Reserves the share for a framework that is about to start, and returns its part of it.
@@ -66,12 +65,8 @@ class Budget:
     def refresh(self) -> None:
         """Works out the limits that can still change, and what new programs will inherit."""
         plan = this_process.plan
-        if this_process.binds_all() and plan and plan.share and (running := _running()):
+        if plan and plan.binds_all and not _is_suspended() and (running := _running()):
             uses = self._measure(plan)
-            is_listed = any(use.own is not None for use in uses.values())
-            if self._was_listed and not is_listed:
-                return  # It is suspended, and a new limit would resume it.
-            self._was_listed = is_listed
             for framework in running:
                 framework.adjust(self._part(plan, framework, uses))
             this_process.held = {
@@ -145,6 +140,13 @@ class Budget:
 def _running() -> list[Allocator]:
     """Returns the frameworks that hold GPU memory in this process."""
     return sorted((f for f in frameworks.registered if f.is_on_gpu()), key=lambda f: f.name)
+
+
+def _is_suspended() -> bool:
+    """Returns whether a call to a framework would block, or resume this process for nothing."""
+    from tfalloc_magic.gpus.nvml_proxy import proxy  # Late, to keep it out of %load_ext.
+
+    return proxy.is_engaged
 
 
 def _context_size(plan: Plan) -> int:

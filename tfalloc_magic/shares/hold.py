@@ -198,10 +198,13 @@ class Hold:
         with_own_share = {
             bound.pid for bound in registry.read_bounds() if bound.pid == bound.holder
         }
-        others = [r.pid for r in registry.read()[1] if r.owner == holder and r.state == "held"]
+        held = [entry for entry in registry.read()[1] if entry.state == "held"]
+        others = [entry.pid for entry in held if entry.owner == holder]
+        reserved = {entry.uuid for entry in held if entry.pid == holder and not entry.owner}
         if set(others) - with_own_share - {pid}:
             self._replace_claim(None)
-        elif self.is_reserved_elsewhere:  # This only keeps our use from being counted twice.
+        elif self.is_reserved_elsewhere or reserved >= needs.keys():
+            # It needs no new room. The entry only keeps our use from being counted twice.
             self.replace_reservations([Reservation(pid, *n, owner=holder) for n in needs.items()])
         else:
             self._replace_claim(None)

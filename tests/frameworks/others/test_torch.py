@@ -1,8 +1,14 @@
 """PyTorch's values and process state. tests/real_gpu has the same on a GPU."""
 
+import subprocess
+from textwrap import dedent
+
 import pytest
 
 from tests.frameworks.others.cells import TORCH
+from tests.gpusim.driver import hold
+from tests.support.kernels import environment
+from tests.support.needs import frameworks_python
 from tests.transfer.notebook import Failed
 
 
@@ -92,3 +98,38 @@ def test_a_model_that_moves_to_a_gpu_is_parked(new_notebook, torch_server):
     notebook.quiet(pretend + "model.float()")
     assert notebook.eval("model.weight.shape == (1, 2) and both[0].weight is model.weight")
     assert notebook.eval("int(optimizer.unpark().state[model.weight]['step'])") == 2
+
+
+# This build has no CUDA, so these stand in for the compiled half of `torch.cuda`, on the simulated
+# driver. The half in Python, with its lock and its queue of calls, is the real one.
+COMPILED_HALF = f"""
+import signal, torch, types
+signal.alarm(100)
+fractions, card = {{}}, types.SimpleNamespace(total_memory=16 << 30)
+torch.version.cuda, torch.cuda._cudart = "12.8", object()
+torch.cuda._queued_calls.clear()
+torch.cuda._get_device_properties = lambda position: card
+torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = lambda position: 0
+torch._C._cuda_getDeviceCount = lambda: 1
+torch._C._cuda_init = lambda: exec({hold(1)!r}, {{}})
+torch._C._cuda_getMemoryFraction = lambda position: fractions.get(position, 1.0)
+torch._C._cuda_setMemoryFraction = lambda fraction, at: fractions.update({{at: fraction}})
+"""
+
+
+def test_the_cap_is_set_as_cuda_starts_and_can_only_be_lowered(new_machine):
+    source = COMPILED_HALF + dedent("""
+        import tfalloc_magic
+        tfalloc_magic.allocate(mem="4GB", cap="all")
+        print(torch.cuda.is_available(), fractions)
+        torch.cuda.init()
+        for asked in (0.9, 0.125, 0.5):
+            print(fractions[0] * 16384)
+            torch.cuda.set_per_process_memory_fraction(asked, 0)
+    """)
+    env = environment(new_machine("16384").env)
+    done = subprocess.run(
+        [frameworks_python(), "-c", source], env=env, capture_output=True, text=True
+    )
+    assert done.stdout.splitlines() == ["True {}", "3328.0", "3328.0", "2048.0"], done.stderr
+    assert "The code asks for 0.9 of the GPU" in done.stderr

@@ -8,6 +8,7 @@ from tfalloc_magic.frameworks.binding import BoundFramework
 from tfalloc_magic.frameworks.torch import _compat as compat
 from tfalloc_magic.imports import is_imported
 from tfalloc_magic.notices import say_once
+from tfalloc_magic.private_names import optional
 from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.units import format_size
 
@@ -21,13 +22,19 @@ class _PyTorch(BoundFramework):
         super().__init__()
         self._own_fractions: dict[int, float] = {}
         """What the user's code has asked for. It counts where it is the smaller."""
-        self._is_applying = False
+        self._is_applying = self._is_queued = False
 
     def patch(self) -> None:
         if this_process.binds_all() and sys.modules["torch"].version.cuda:
             patches.install(_FEATURE)
-            if self.is_on_gpu() and self.start():  # It was in use before the share was set.
-                self.apply_limits()
+            if self.is_on_gpu():  # It was in use before the share was set.
+                if self.start():
+                    self.apply_limits()
+            elif not self._is_queued:
+                # Ahead of the start: during that, PyTorch holds the lock that its queue needs.
+                with optional(_FEATURE.loss):
+                    compat.WHEN_INITIALIZED()(self.apply_limits)
+                self._is_queued = True
 
     def is_on_gpu(self) -> bool:
         return is_imported("torch") and bool(sys.modules["torch"].cuda.is_initialized())
@@ -59,12 +66,9 @@ class _PyTorch(BoundFramework):
         return original()
 
     def initialize(self, original: Any) -> Any:
-        """Wraps the start of CUDA. PyTorch runs its queued calls next, before any allocation."""
-        is_bound = self.start()
-        result = original()
-        if is_bound:
-            compat.WHEN_INITIALIZED()(self.apply_limits)
-        return result
+        """Wraps the start of CUDA. The queued `apply_limits` runs next, before any allocation."""
+        self.start()
+        return original()
 
     def set_fraction(self, original: Any, fraction: float, position: int) -> Any:
         """Wraps the setting of a limit, so that the user's code can lower it but not raise it."""

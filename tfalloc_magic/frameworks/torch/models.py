@@ -8,7 +8,7 @@ import torch
 
 from tfalloc_magic.frameworks.torch import _compat as compat
 from tfalloc_magic.frameworks.torch import tensors
-from tfalloc_magic.transfer.records import FROZEN, NEEDS_FRAMEWORK, Label, Reduction, StandIn
+from tfalloc_magic.transfer.records import FROZEN, NEEDS_FRAMEWORK, Label, Reduction
 from tfalloc_magic.transfer.reducers import instances
 
 
@@ -37,7 +37,8 @@ def _tensors_of(module: Any) -> dict[str, Any]:
 
 
 def _any_on_gpu(parts: Iterable[Any]) -> bool:
-    return any(issubclass(type(part), StandIn) or tensors.is_on_gpu(part) for part in parts)
+    """Returns whether a tensor is on a GPU. So was one that is parked, or could not arrive."""
+    return any(not issubclass(type(p), torch.Tensor) or tensors.is_on_gpu(p) for p in parts)
 
 
 def _parked(obj: Any, reduction: Reduction) -> Reduction:
