@@ -11,6 +11,9 @@ _PREFIXES = (
     *("JAX_", "TORCH_", "PYTORCH_", "CUPY_"),
     *("OMP_", "MKL_", "KMP_", "OPENBLAS_", "DNNL_", "ONEDNN_", "LD_", "PYTHON", "MPL"),
 )
+# scikit-learn, joblib and threadpoolctl set these as they are imported. Intel's OpenMP reads them
+# when it is first used, which is in a worker.
+_READ_LATER = (MASK, "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
 # Those that people set in the very cell that imports TensorFlow.
 _SET_IN_CELLS = (
     *(MASK, "KERAS_BACKEND", "OMP_NUM_THREADS"),
@@ -29,7 +32,7 @@ def note_preloaded() -> None:
 
 def is_read_at_import(name: str) -> bool:
     """Returns whether a new value of the variable needs a new template."""
-    return name.startswith(_PREFIXES) and name != MASK
+    return name.startswith(_PREFIXES) and name not in _READ_LATER
 
 
 def set_too_late(before: dict[str, str]) -> list[str]:

@@ -15,6 +15,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from tfalloc_magic.activity import any_side_work
 from tfalloc_magic.frontend import in_hidden_request
 from tfalloc_magic.ipython import cell_checks, error_hints, post_mortem
 from tfalloc_magic.ipython.parked_help import ParkedHelp
@@ -22,6 +23,7 @@ from tfalloc_magic.ipython.relay import GaugeRelay, Relay
 from tfalloc_magic.ipython.share_watch import watch
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.environment import LOG_LEVEL, MASK
+from tfalloc_magic.transfer.wire import mappings
 from tfalloc_magic.transfer.wire.payload import Payload
 from tfalloc_magic.workers import exit_reasons, protocol, release_notices, suspending
 from tfalloc_magic.workers.interrupts import Interrupts
@@ -41,6 +43,7 @@ class _Run:
     session: WorkerSession
     request: PendingRequest
     relay: Relay
+    tracing: float = 0.0
     hint: str | None = None
     """How isolation may have caused the cell's error."""
 
@@ -55,6 +58,7 @@ class CellRunner:
         """The kernel's requests since the last cell, if that was routed."""
         # Frontends inspect variables with silent requests, which see only the second event.
         self._hooks = {"pre_run_cell": self._before_cell, "pre_execute": self._before_any_request}
+        self._hooks["post_run_cell"] = _free_overwritten_files
         for event, hook in self._hooks.items():
             shell.events.register(event, hook)
         self._failed: tuple[WorkerSession, Settings] | None = None
@@ -157,19 +161,24 @@ class CellRunner:
         with self.manager.using() as interrupts:
             self.manager.report(interrupts)
             relay, session = kind(settings, interrupts, self.manager.forward), None
+            run = None
             try:
                 with exit_reasons.explaining_os_errors():
                     self._prepare_imports(source, relay, interrupts)
                     session = self.manager.session_for(settings, relay, interrupts, any_held)
                     request = PendingRequest(session.handle, relay, interrupts, settings.timeout)
-                    yield _Run(settings, session, request, relay)
+                    yield (run := _Run(settings, session, request, relay))
             except KeyboardInterrupt as interrupt:
                 raise Stopped(str(interrupt) or "Interrupted before the cell started.") from None
             finally:
                 relay.close()
                 if session and isinstance(relay, GaugeRelay):
                     stays = "held" if session.held else "kept"
-                    relay.show_summary(stays if session.alive else "released")
+                    outcome, tracing = (
+                        stays if session.alive else "released",
+                        run.tracing if run else 0,
+                    )
+                    relay.show_summary(outcome, tracing, session.link.costliest[1])
 
     def _prepare_imports(self, source: str, relay: Relay, interrupts: Interrupts) -> None:
         """Releases a kept worker whose template has fixed what the cell sets before its imports."""
@@ -202,6 +211,7 @@ class CellRunner:
                 lambda: send(source, extra),
                 lambda inputs: protocol.RunCell(inputs, code, heading, context),
             )
+        run.tracing = outcome.tracing
         if outcome.error:
             run.hint = error_hints.hint(outcome.error, link.withholds)
             self._failed = run.session, run.settings
@@ -221,6 +231,13 @@ class CellRunner:
         for line in run.relay.postponed_magics:
             self._shell.run_line_magic("tfalloc", line)
         _raise_if_failed(outcome.error, run.request, run.relay, run.hint)
+
+
+def _free_overwritten_files(*_: object) -> None:
+    """Keeps the kernel from holding a returned array twice, once a cell has overwritten it."""
+    if (regions := mappings.overwritten()) and not any_side_work():
+        for region in regions:
+            mappings.detach(region)
 
 
 def _too_late(name: str) -> str:

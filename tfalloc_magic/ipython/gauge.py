@@ -32,14 +32,18 @@ class Gauge:
         used = self.sample(handle)
         share = handle.plan.total_share if self._on_gpu else None
         filled = min(1.0, used / share) if used is not None and share else None
-        elapsed = format_duration(round(time.monotonic() - self._began))
+        elapsed = format_duration(round(self.elapsed()))
         return status_line([self._where(), elapsed, self._amount(used)], filled)
 
-    def summary(self, outcome: str) -> dict[str, str]:
+    def elapsed(self) -> float:
+        """Returns the seconds since the cell began."""
+        return time.monotonic() - self._began
+
+    def summary(self, outcome: str, remark: str = "") -> dict[str, str]:
         """Returns the line for an ended cell. `outcome` is "kept", "held" or "released"."""
-        elapsed = format_duration(time.monotonic() - self._began)
+        elapsed = format_duration(self.elapsed())
         peak = "" if self._peak is None else f"peak {self._amount(self._peak)}"
-        return status_line([self._where(), elapsed, peak, outcome])
+        return status_line([self._where(), elapsed, peak, outcome, remark])
 
     def _where(self) -> str:
         if self._handle is None:

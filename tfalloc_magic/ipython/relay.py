@@ -11,6 +11,7 @@ from IPython.core import page
 
 from tfalloc_magic.frontend import LiveDisplay, running_shell, status_line
 from tfalloc_magic.ipython.gauge import Gauge
+from tfalloc_magic.ipython.transfer_clock import TransferClock, lost_time
 from tfalloc_magic.ipython_compat.names import show_traceback
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.transfer.wire.payload import Payload
@@ -38,6 +39,8 @@ class Relay(Console):
         self._status, self._tail = LiveDisplay(), LiveDisplay()
         self._status_shown = self._cleared = False
         self._next_tail = 0.0
+        self._clock = TransferClock(self._show_transfer)
+        self._progress = LiveDisplay()
         self.showed_result = False
         self.supply: Callable[[str], tuple[Payload, list[str]] | None] = lambda name: None
         """Packs a variable that the worker asks for, and returns it with its notices."""
@@ -56,6 +59,16 @@ class Relay(Console):
 
     def on_ready(self, handle: Handle) -> None:
         self._status.erase()
+
+    def on_transfer(self, describe: Callable[[], str] | None) -> None:
+        self._clock.stop()
+        self._progress.erase()
+        self._progress.detach()
+        if describe:
+            self._clock.start(describe)
+
+    def _show_transfer(self, parts: list[str]) -> None:
+        self._progress.show(status_line(parts))
 
     def on_tick(self, handle: Handle) -> None:
         if self._output.tail_changed and time.monotonic() > self._next_tail:
@@ -149,6 +162,7 @@ class Relay(Console):
         super()._print_tail()
 
     def close(self) -> None:
+        self.on_transfer(None)
         super().close()
         self._status.erase()
 
@@ -178,9 +192,10 @@ class GaugeRelay(Relay):
             self._show_status(self._gauge.summary(""))
         super().on_event(event, handle)
 
-    def show_summary(self, outcome: str) -> None:
-        """Shows the last line, after `close`."""
-        summary = self._gauge.summary(outcome)
+    def show_summary(self, outcome: str, tracing: float, costliest: str) -> None:
+        """Shows the last line, after `close`. `costliest` names the slowest value to transfer."""
+        times = self._gauge.elapsed(), self._clock.seconds, tracing
+        summary = self._gauge.summary(outcome, lost_time(*times, costliest, outcome == "kept"))
         if self._in_jupyter:
             self._shell.display_pub.publish(summary)
         else:

@@ -1,6 +1,7 @@
 """Defines the two sides of following a worker: its `Handle`, and a `Listener` to its events."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.workers.protocol import Memory, Message, Question, Reply
@@ -58,6 +59,9 @@ class Listener:
 
     def on_tick(self, handle: Handle) -> None:
         """Is called many times a second during a request."""
+
+    def on_transfer(self, describe: Callable[[], str] | None) -> None:
+        """Is called when a cell's transfer begins, and with None when it has ended."""
 
     def on_finished(self, handle: Handle) -> None:
         """Is called when the user's code has ended, and the worker still holds its memory."""

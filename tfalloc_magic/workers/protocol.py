@@ -1,6 +1,6 @@
 """Every message between an owner (a kernel or script), its template and its workers.
 
-    owner ── control ──> template    Fork
+    owner ── control ──> template    Fork; Connect, in borrowing.py
     owner <─ lifeline ─> template    MarkBusy, Signal; Exited, once all of a worker is reaped
     owner <─ channel ──> worker      the requests below, which are answered in order
     owner <─ pipes ───── worker      Printed
@@ -17,7 +17,7 @@
     Exit                  none; the template sends Exited
 
 A worker sends `Hello` first, and `Failed` in place of an answer that it cannot give. At any time it
-may send `Published`, `Prompt`, `RunMagic`, `WantVariable`,
+may send `Published`, `Prompt`, `RunMagic`, `WantVariable`, `WantTemplate`,
 `ReleaseWanted` or `Suspended`.
 
 Messages are pickled. The two ends may have different libraries and versions of Python, so a field
@@ -266,6 +266,8 @@ class CellFinished(Finished):
     shell: ShellState
     late_variables: list[str] = field(default_factory=list)
     """Environment variables that the cell set after TensorFlow had read them."""
+    tracing: float = 0.0
+    """The seconds that went to tracing and compiling."""
 
 
 @dataclass

@@ -93,6 +93,7 @@ class PendingRequest:
         match event:
             case protocol.Started(notices):
                 self._running_since, self.started, self.impatient = time.monotonic(), True, False
+                self.listener.on_transfer(None)
                 for text in notices:
                     self.listener.notice(text)
             case protocol.ReleaseWanted():

@@ -141,6 +141,7 @@ class WorkerSession:
             request.listener.on_ready(self.handle)
             self.link.confirm()
             self.unreturned.append(source)
+            request.listener.on_transfer(lambda: self.link.describe("Sending {} to the worker"))
             try:
                 with request.interrupts.abortable():
                     payload, notices = send()
@@ -148,6 +149,7 @@ class WorkerSession:
                     request.listener.notice(text)
                 outcome = request.send(message(payload), protocol.CellFinished)
             except BaseException:
+                request.listener.on_transfer(None)
                 if not request.started:
                     self.link.take_back()
                     self.unreturned.pop()
@@ -228,6 +230,7 @@ class WorkerSession:
         def holds(undelivered: Collection[str]) -> bool:
             return any(name not in dispensable for name in undelivered)
 
+        request.listener.on_transfer(lambda: self.link.describe("Bringing {} back"))
         try:
             # `out=` must not leave out a value that the worker is held for.
             values, unpacked = delivery.collect(request, kind(None if self.held else only))
@@ -239,6 +242,8 @@ class WorkerSession:
             undelivered = self._decline(error)
             stays = kind is protocol.Collect or holds(undelivered)
             return Receipt([], [], [], undelivered, [], stays), protocol.Values(Payload(b""))
+        finally:
+            request.listener.on_transfer(None)
         self.unreturned.clear()
         if receipt.worker_stays:
             self.handle.post(protocol.Committed(receipt.missed))

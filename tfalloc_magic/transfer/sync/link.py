@@ -53,6 +53,9 @@ class KernelLink:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
         self.last_value: Any = None  # The result of the last cell whose values came back.
+        self.costliest: tuple[float, str] = 0, ""
+        """The seconds, about, and the name of the slowest variable in the last cell's transfers."""
+        self._at_work = ""  # The slowest in the transfer under way, once that is known.
         self._shared = SharedObjects(namespace, in_worker=False)
         self._seen: dict[str, Any] | None = None  # The variables at the last transfer.
         self._given: dict[str, Any] = {}  # Those that the worker has.
@@ -132,6 +135,9 @@ class KernelLink:
             if name in history or self._given.get(name, UNSET) is not current[name]
         }
         scanner.select([*fresh.values(), *registered.values()])
+        if source:
+            self.costliest = scanner.costliest(named)
+            self._at_work = self.costliest[1]
         notices = scanner.notices(read, inputs.NOT_SENT)
         message = CellInputs(
             inputs.describe(scanner, fresh, registered, process_state.capture(), usage.imports),
@@ -162,7 +168,11 @@ class KernelLink:
 
     def confirm(self) -> None:
         """Counts the latest send as delivered."""
-        self._undo = ExitStack()
+        self._undo, self._at_work = ExitStack(), ""
+
+    def describe(self, template: str) -> str:
+        """Fills in a phrase with what is being transferred. Any thread may call it."""
+        return template.format(f"values (mostly {self._at_work})" if self._at_work else "values")
 
     def take_back(self) -> None:
         """Counts nothing of the latest send as delivered, however far it had got."""
@@ -229,6 +239,7 @@ class KernelLink:
         loader.is_stopped = is_stopped
         applier = ChangeApplier(self._shared, unpacked, loader)
         message: CellOutputs = applier.message
+        self.costliest, self._at_work = max(self.costliest, message.costliest), message.costliest[1]
         # What the kernel has bound since it last sent is newer than the worker's value.
         newer = self._rebound(variables_in(self.namespace))
         try:

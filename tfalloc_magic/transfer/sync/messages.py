@@ -81,6 +81,8 @@ class CellOutputs(NamedTuple):
     """The variables that did not go whole this time, each with the reason."""
     forgotten: Sequence[int] = ()
     """The keys of the objects that no variable holds any more."""
+    costliest: tuple[float, str] = 0, ""
+    """The seconds that the slowest variable to transfer costs, about, and its name."""
     is_complete: bool = False
     """Whether the kernel, once it has committed this, has every variable as the worker has it."""
 

@@ -133,6 +133,7 @@ class Return:
             stranded=[n for n, entry in named.items() if entry.notes and scanner.failed(entry)],
             withheld=self.withheld(),
             forgotten=forgotten,
+            costliest=scanner.costliest(named),
             is_complete=self._is_complete and not scanner.withheld,
         )
 

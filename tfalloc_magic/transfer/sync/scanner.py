@@ -1,6 +1,7 @@
 """Finds out what the other end lacks, and packs it."""
 
 import os
+import time
 from collections.abc import Collection, Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -33,8 +34,10 @@ from tfalloc_magic.transfer.sync.shared_objects import (
 )
 from tfalloc_magic.transfer.sync.visited import VisitedGraph
 from tfalloc_magic.transfer.wire import buffers, mappings
-from tfalloc_magic.transfer.wire.buffers import SharedBuffers
+from tfalloc_magic.transfer.wire.buffers import LARGE, SharedBuffers
 from tfalloc_magic.transfer.wire.payload import Payload
+
+_BYTES_PER_SECOND = 1e9
 
 
 class ChangeScanner(VisitedGraph):
@@ -50,6 +53,7 @@ class ChangeScanner(VisitedGraph):
         self._changes: dict[Entry, int] = {}
         self._notes: dict[Entry, list[str]] = {}
         self._new_arrays: list[Entry] = []
+        self._seconds: dict[Entry, float] = {}  # How long each visit took.
         self._selected: list[Entry] = []
         self._earlier: dict[Entry, tuple[Any, ...]] = {}  # The baselines that `remember` replaced.
 
@@ -60,7 +64,9 @@ class ChangeScanner(VisitedGraph):
     def visit(self, obj: Any) -> Entry:
         """Encodes an object and all that it reaches, and returns its entry."""
         root = self._shared.entry_of(obj)
+        began = time.monotonic()
         self._walk([root])
+        self._seconds[root] = self._seconds.get(root, 0) + time.monotonic() - began
         return root
 
     def visit_variables(self, variables: dict[str, Any], wanted: Iterable[str]) -> dict[str, Entry]:
@@ -257,6 +263,15 @@ class ChangeScanner(VisitedGraph):
     def size(self) -> int:
         """Returns about how many bytes have been selected."""
         return sum(map(self._size_of, self._selected))
+
+    def costliest(self, named: Mapping[str, Entry]) -> tuple[float, str]:
+        """Returns about how many seconds the slowest of these variables costs, and its name."""
+        costs = {entry: self._seconds.get(entry, 0) for entry in named.values()}
+        sizes = {entry: size for entry in self._selected if (size := self._size_of(entry)) > LARGE}
+        owners = self.reachable(costs) if sizes else {}
+        for entry in sizes.keys() & owners.keys():
+            costs[owners[entry]] += sizes[entry] / _BYTES_PER_SECOND
+        return max(((costs[entry], name) for name, entry in named.items()), default=(0, ""))
 
     def _size_of(self, entry: Entry) -> int:
         content = self._records[entry].content

@@ -20,6 +20,7 @@ from tfalloc_magic.workers.launchers.local_handle import LocalHandle
 from tfalloc_magic.workers.launchers.templates import (
     TemplateKey,
     environment_for,
+    lend,
     preload_next,
     template_for,
 )
@@ -66,6 +67,7 @@ def _fork(key: TemplateKey, settings: Settings, plan: Plan) -> LocalHandle:
         handle = template.take(devices)
     handle.prepare_next = lambda: template.make_spare(devices if plan.on_gpu else None)
     handle.on_imported = lambda names: preload_next(names, settings, key.frontend)
+    handle.lend_template = lend
     # A spare has set the mask by itself, so that is always sent.
     changed = {MASK, *(name for name, _ in wanted.items() ^ template.environment.items())}
     environment = {name: wanted.get(name) for name in changed}

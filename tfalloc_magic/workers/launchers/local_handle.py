@@ -8,7 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tfalloc_magic.workers import protocol
-from tfalloc_magic.workers.channel import Channel, wait_for
+from tfalloc_magic.workers.borrowing import WantTemplate
+from tfalloc_magic.workers.channel import Channel, close_all, wait_for
 from tfalloc_magic.workers.handle import IMPORTING, Handle
 from tfalloc_magic.workers.process import descendants
 
@@ -37,6 +38,7 @@ class LocalHandle(Handle):
         self.prepare_next: Callable[[], None] = lambda: None
         """Has the template make a spare for the same GPUs."""
         self.on_imported: Callable[[list[str]], None] = lambda names: None
+        self.lend_template: Callable[[WantTemplate], None] = lambda wish: close_all(wish.fds)
 
     def post(self, message: protocol.Message) -> None:
         self._channel.post(message)
@@ -67,6 +69,9 @@ class LocalHandle(Handle):
                     continue
                 if isinstance(message, protocol.Imported):
                     self.on_imported(message.names)
+                    continue
+                if isinstance(message, WantTemplate):
+                    self.lend_template(message)
                     continue
                 return message
             watched = [c.fd for c in (self._channel, self._lifeline) if not c.ended]

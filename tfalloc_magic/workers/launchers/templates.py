@@ -6,8 +6,8 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib.machinery import PathFinder
 
@@ -23,7 +23,8 @@ from tfalloc_magic.shares.environment import (
     worker_environment,
 )
 from tfalloc_magic.transfer.wire.payload import new_fd
-from tfalloc_magic.workers import protocol
+from tfalloc_magic.workers import borrowing, protocol
+from tfalloc_magic.workers.borrowing import Connect, WantTemplate
 from tfalloc_magic.workers.channel import channel_pair, close_all
 from tfalloc_magic.workers.launchers import preloads
 from tfalloc_magic.workers.launchers.local_handle import LocalHandle
@@ -83,7 +84,10 @@ def environment_for(settings: Settings) -> dict[str, str]:
 
 
 def _template_environment(settings: Settings) -> dict[str, str]:
-    return {**environment_for(settings), **preloads.presets()}
+    variables = environment_for(settings)
+    if borrowing.lender:
+        variables = borrowing.lender.without_own(variables) | import_environment(settings)
+    return variables | preloads.presets()
 
 
 def starting_folder() -> str:
@@ -98,13 +102,17 @@ class Template:
     """The owner's end of one template. Requests queue until it has imported TensorFlow."""
 
     def __init__(self, key: TemplateKey, environment: dict[str, str]) -> None:
-        self.environment = environment
+        self.environment: Mapping[str, str | None] = environment
+        """What its workers inherit. None stands for a value that is not known here."""
         self.used = False
         self._spare: LocalHandle | None = None
         self._spare_devices: Devices | None = None
         self._lock = threading.RLock()
         self._ended = threading.Event()
         self._exit = protocol.Exited(None)
+        self._start(key, environment)
+
+    def _start(self, key: TemplateKey, environment: dict[str, str]) -> None:
         with ExitStack() as always, ExitStack() as on_failure:
             self._control, control = channel_pair()
             always.callback(os.close, control)
@@ -196,12 +204,35 @@ class Template:
             self.used = True
             return handle
 
+    def connect(self, fds: list[int]) -> None:
+        """Passes on the control channel of a worker that borrows this template."""
+        with self._lock:
+            self.used = True
+            self._control.post(Connect(fds))
+
     def make_spare(self, devices: Devices | None = None) -> None:
         """Forks a worker for the next cell. Given the `devices`, it lists them now."""
         with self._lock, suppress(OSError):
             if not self._spare and self.usable:
                 self._spare, self._spare_devices = self._fork(), devices
                 self._spare.post(protocol.Prepare(devices))
+
+
+class BorrowedTemplate(Template):
+    """A worker's end of a template of its owner's."""
+
+    def _start(self, key: TemplateKey, environment: dict[str, str]) -> None:
+        assert borrowing.lender is not None
+        self._control, control = channel_pair()
+        self.environment = dict.fromkeys([*borrowing.lender.at_start, *borrowing.lender.when_ready])
+        self._ended.set()  # Only the owner learns how it ends.
+        borrowing.lender.send(WantTemplate([control], key, environment))
+
+    @property
+    def usable(self) -> bool:
+        with self._lock:
+            self._control.pull()  # It never writes, so this finds only the end of the stream.
+        return super().usable
 
 
 _templates: dict[TemplateKey, Template] = {}
@@ -218,16 +249,29 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-@contextmanager
-def template_for(key: TemplateKey, settings: Settings) -> Iterator[Template]:
+def template_for(key: TemplateKey, settings: Settings) -> AbstractContextManager[Template]:
     """Yields the template, which it starts if need be. None is retired while the block runs."""
+    return _template(key, lambda: _template_environment(settings))
+
+
+def lend(wish: WantTemplate) -> None:
+    """Connects a worker to a template. If that fails, the worker starts one of its own."""
+    with suppress(OSError, RuntimeError), _template(wish.key, lambda: wish.environment) as template:
+        template.connect([wish.fds.pop() for _ in list(wish.fds)])
+    close_all(wish.fds)
+
+
+@contextmanager
+def _template(key: TemplateKey, environment: Callable[[], dict[str, str]]) -> Iterator[Template]:
     with _lock:
         template = _templates.pop(key, None)
         for other in list(_templates):
             if not _templates[other].used or len(_templates) >= _MAX_TEMPLATES:
                 _templates.pop(other).retire()
         if template is None or not template.usable:
-            template = Template(key, _template_environment(settings))
+            # Once a borrowed one has ended, only one of our own can say why it fails.
+            kind = BorrowedTemplate if borrowing.lender and template is None else Template
+            template = kind(key, environment())
         _templates[key] = template
         yield template
 

@@ -19,6 +19,7 @@ from tfalloc_magic import activity
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.transfer.wire.payload import new_fd
 from tfalloc_magic.workers import protocol
+from tfalloc_magic.workers.borrowing import Connect
 from tfalloc_magic.workers.channel import Channel, close_all, wait_for
 from tfalloc_magic.workers.message_parts import TemplateOptions
 from tfalloc_magic.workers.process import descendants, hangup, supervisor
@@ -33,6 +34,8 @@ class _Child:
     crash_log: int
     busy: bool = False
     """False for a spare, which does not keep the template alive."""
+    is_guest: bool = False
+    """Whether its owner is another worker, which nothing may outlive."""
 
     def close(self) -> None:
         self.lifeline.close()
@@ -45,6 +48,8 @@ class ForkServer:
     def __init__(self, options: TemplateOptions) -> None:
         self._label = Posting(Label(os.getpid(), "template", options.owner))
         self._control = Channel(options.control)
+        self._guests: list[Channel] = []
+        """The control channels of workers that start workers themselves."""
         self._idle_limit = options.idle_limit
         gc.disable()  # Collections would take a quarter of the import's time, and free little.
         self._worker = preload(options)
@@ -58,7 +63,11 @@ class ForkServer:
         """Returns on SIGTERM or, with no busy worker, when it is retired or has long been idle."""
         last_used = time.monotonic()
         while (busy := any(c.busy for c in self._children.values())) or not self._control.ended:
-            channels = [self._control, *(child.lifeline for child in self._children.values())]
+            channels = [
+                self._control,
+                *self._guests,
+                *(child.lifeline for child in self._children.values()),
+            ]
             watched = [self._alarm.fd, *(channel.fd for channel in channels if not channel.ended)]
             left = None if busy else last_used + self._idle_limit - time.monotonic()
             if not (ready := wait_for(watched, [], left)):
@@ -72,10 +81,24 @@ class ForkServer:
                 if self._alarm.says_stop():
                     return
                 self._reap()
-            self._control.pull()
-            while request := self._control.take():
-                self._fork(request.fds)
-                last_used = time.monotonic()
+            for control in (self._control, *self._guests):
+                if self._read_requests(control):
+                    last_used = time.monotonic()
+
+    def _read_requests(self, control: Channel) -> bool:
+        """Serves the requests that have arrived, and returns whether there were any."""
+        control.pull()
+        is_guest, any_came = control is not self._control, False
+        while request := control.take():
+            any_came = True
+            if isinstance(request, Connect):
+                self._guests += map(Channel, request.fds)
+            else:
+                self._fork(request.fds, is_guest)
+        if is_guest and control.ended:
+            self._guests.remove(control)
+            control.close()
+        return any_came
 
     def hang_up(self) -> None:
         """Gives the busy workers a moment to save their files. The caller then kills them."""
@@ -99,10 +122,10 @@ class ForkServer:
                 child.lifeline.post(protocol.Exited(os.waitstatus_to_exitcode(status), log))
                 child.close()
 
-    def _fork(self, fds: list[int]) -> None:
+    def _fork(self, fds: list[int], is_guest: bool) -> None:
         if not fds:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
-        child, template_pid = _Child(Channel(fds.pop()), new_fd()), os.getpid()
+        child, template_pid = _Child(Channel(fds.pop()), new_fd(), is_guest=is_guest), os.getpid()
         try:
             with warnings.catch_warnings():
                 # Python counts the idle pools of BLAS, which prepare for a fork themselves.
@@ -126,7 +149,8 @@ class ForkServer:
             descendants.become_subreaper()
             self._alarm.close()
             hangup.exit_on_hangup()
-            self._control.close()
+            for control in (self._control, *self._guests):
+                control.close()
             own.lifeline.close()
             for sibling in self._children.values():
                 sibling.close()
@@ -145,7 +169,7 @@ def _read_lifeline(pid: int, child: _Child) -> None:
         else:
             child.busy = True
     if child.lifeline.ended:  # If the owner has died, the supervisor sets the deadline.
-        _signal(pid, signal.SIGHUP if child.busy else signal.SIGKILL)
+        _signal(pid, signal.SIGHUP if child.busy and not child.is_guest else signal.SIGKILL)
 
 
 def _signal(pid: int, number: int) -> None:

@@ -21,7 +21,7 @@ from tfalloc_magic import errors
 from tfalloc_magic.activity import unfinished_work
 from tfalloc_magic.frameworks import preloading
 from tfalloc_magic.frameworks.import_variables import set_too_late
-from tfalloc_magic.frameworks.tensorflow import xla_cache
+from tfalloc_magic.frameworks.tensorflow import tracing_time, xla_cache
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.notices import say
 from tfalloc_magic.shares.budget import budget
@@ -32,7 +32,7 @@ from tfalloc_magic.transfer.reducers import temporary_folders
 from tfalloc_magic.transfer.state import mlflow_runs, process_state
 from tfalloc_magic.transfer.sync import calls
 from tfalloc_magic.transfer.sync.worker_link import WorkerLink
-from tfalloc_magic.workers import protocol
+from tfalloc_magic.workers import borrowing, protocol
 from tfalloc_magic.workers.channel import Channel, wait_for
 from tfalloc_magic.workers.interrupts import Interrupts, handling, uninterrupted
 from tfalloc_magic.workers.message_parts import Devices
@@ -56,6 +56,7 @@ class Worker:
     def __init__(self, owner: int, shell: Shell | None) -> None:
         self.shell = shell
         self._owner = owner
+        self._environment = dict(os.environ)  # Before the template imports any framework.
         self._postponed: deque[protocol.Message] = deque()
         """Requests that arrived while a question waited for its reply."""
         self._sending = threading.RLock()
@@ -220,6 +221,7 @@ class Worker:
         preloading.prepare_worker()
         self._streams.batches_floods = start.settings.tail is not None
         self._streams.start_flushing()
+        borrowing.lender = borrowing.Lender(self.send, self._environment, dict(os.environ))
         self.send(protocol.Ready(start.plan))
 
     def _begin(self, notices: list[str]) -> None:
@@ -234,11 +236,14 @@ class Worker:
         self.shell.enter(cell.context)
         budget.refresh()
         variables = dict(os.environ)
+        tracing_time.install()
+        tracing_time.take()
         self._begin(notices)
         with missing_names.fetching(self._fetch):
             finished, value = self.shell.run(cell)
         self._exit_if_forked()
         self._link.remember_result(value)
+        finished.tracing = tracing_time.take()
         finished.late_variables = set_too_late(variables)
         self._report_imports()
         self.send(finished)
