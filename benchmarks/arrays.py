@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import re
 import statistics
 import threading
 import time
@@ -14,6 +15,7 @@ import numpy as np
 
 from benchmarks.table import Row
 from benchmarks.timing import median, notebook, seconds
+from tests.support.kernels import Kernel
 
 GIB = 1 << 30
 MAKE = f"big = np.ones({GIB}, 'u1')"
@@ -46,6 +48,15 @@ def _peak_gib(action: Callable[[], object]) -> float:
         peak = max(peak, _in_use())
         time.sleep(0.003)
     return (peak - before) / GIB
+
+
+def _held_gib(kernel: Kernel) -> float:
+    """Returns the kernel's private memory, and the files in memory that it has mapped."""
+    pid = kernel.eval("__import__('os').getpid()")
+    text = Path(f"/proc/{pid}/smaps").read_text()
+    private = sum(map(int, re.findall(r"^Anonymous: *(\d+)", text, re.MULTILINE)))
+    files = dict(re.findall(r"(\d+) +/memfd:tfalloc.*\nSize: *(\d+)", text))
+    return (private + sum(map(int, files.values()))) / (1 << 20)
 
 
 def _one_write() -> float:
@@ -96,11 +107,23 @@ def measure() -> list[Row]:
         peak = _peak_gib(lambda: kernel.isolated(MAKE))
         unchanged = median(lambda: kernel.isolated("n = big[-1]"), 5)
         changed = median(lambda: kernel.isolated("big += 1"), 3)
+        held = _held_gib(kernel)
+        kernel.ok("big += 1")
+        later = _held_gib(kernel)
     what = "Returning 1 GiB"
     return [
         Row(what, ours, loky, "loky", goal="8x faster", met=ours * 8 <= loky),
         Row(what, ours, manager, "`multiprocessing` with a Manager"),
         Row(what, ours, write, "one `write()`", goal="at most 1.3x", met=ours <= 1.3 * write),
         Row(f"{what}, peak memory", peak, loky_peak, "loky", "GiB", "2.2 GiB", peak <= 2.2),
-        Row("A cell that only reads that array", unchanged, changed, "one that changes it"),
+        Row(
+            "A cell that changes that array",
+            changed,
+            unchanged,
+            "one that only reads it",
+            goal="at most 2x",
+            met=changed <= 2 * unchanged,
+        ),
+        Row("The kernel's memory for it then", held, 1, "the array", "GiB", "once", held < 1.2),
+        Row("After it changes it itself", later, 1, "the array", "GiB", "once", later < 1.2),
     ]

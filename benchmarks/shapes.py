@@ -66,7 +66,7 @@ def _status(field):
     return int(line.split()[1]) / 1024
 
 
-def _cost(making, count, cell):
+def _cost(making, count, cell, repeats=3):
     """Returns the CPU seconds and the peak MiB of a cell's transfers, or for None of pickle's."""
     namespace = vars(sys.modules["__main__"])
     namespace["n"] = count
@@ -83,8 +83,9 @@ def _cost(making, count, cell):
 
     Exchange({}, "pass").cost()  # So that all has been imported.
     times, peak = [], 0.0
-    for _ in range(3):
-        exec(making, namespace) if times and cell and "=" in cell else None
+    for _ in range(repeats):
+        if times and cell and "=" in cell:  # So that the change is one again.
+            exec(making, namespace)
         gc.collect()
         Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
         before, began = _status("VmRSS"), time.process_time()
@@ -111,7 +112,7 @@ def shapes():
         yield _at_most(3, f"Reading {count:,} {name}", reading, floor, "pickle")
         yield _at_most(5, "Changing one", cost(making, count, change)[0], floor, "pickle")
         yield _at_most(2, "Memory for reading", memory, room, "pickle", "MiB")
-        tenfold = cost(making, count * 10, "len(x)")[0]
+        tenfold = cost(making, count * 10, "len(x)", 1)[0]
         yield Row("Reading ten times as many", tenfold, reading, "the above", goal="about 10")
 
 

@@ -153,3 +153,41 @@ def test_a_batch_is_checked_after_a_cell_that_reaches_it_only_indirectly(nb):
     nb.worker.run("go.set(); thread.join()")
     nb.quiet("z = 1", keep=True)
     assert nb.eval("rows[5]") == []
+
+
+def test_great_depth_within_a_batch(nb):
+    nb.quiet("""
+        chain = pairs = None
+        for i in range(1500): chain, pairs = {'next': chain}, Pair(i, pairs)
+        nodes = [Pair(0, None)]
+        for i in range(1500): nodes.append(Pair(i, nodes[-1]))
+    """)
+    source = "n, a, b = 0, chain, pairs\nwhile a: n, a, b = n + 1, a['next'], b.held\nprint(n, b)"
+    assert nb.quiet(source + "; print(nodes[-1].held is nodes[-2])") == "1500 None\nTrue\n"
+
+
+@pytest.mark.parametrize("before", ["pass", "rows = []"])
+def test_a_withheld_batch_comes_with_a_later_return(nb, before):
+    limit = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, ({}, -1))"
+    nb.run(before)
+    trip = nb.isolated(
+        f"""
+        import signal; signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        {"rows = []" if before == "pass" else ""}
+        rows += [[str(i) * 1000] for i in range(2000)]; small = [1]
+        {limit.format(1 << 20)}
+        """,
+        keep=True,
+    )
+    assert (nb.eval("small"), trip.returned < 1 << 20) == ([1], True)
+    nb.isolated(limit.format(-1) + "; last = rows[-1]")
+    assert nb.eval("(len(rows), last is rows[-1], last[0][:4])") == (2000, True, "1999")
+
+
+def test_instances_that_the_kernel_cannot_build_do_not_park_their_list(nb, tmp_path):
+    nb.run("import os; open('kernel', 'w').write(str(os.getpid()))")
+    (tmp_path / "picky.py").write_text(
+        "import os\nassert open('kernel').read() != str(os.getpid())\nclass Item: pass"
+    )
+    nb.isolated("import picky; items = [picky.Item() for _ in range(1200)]")
+    assert nb.eval("(type(items).__name__, len(items))") == ("list", 1200)

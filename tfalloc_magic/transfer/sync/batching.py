@@ -68,6 +68,7 @@ class Batcher:
         self._fresh: dict[Entry, Record] = {}
         self._states: dict[Entry, tuple[list[Group], Rows | None]] = {}
         self._held: dict[Entry, ById] = {}
+        self._mentions: dict[Entry, dict[type, int]] = {}
         self._has_failed = False
 
     def _find_layout(self, cls: type) -> Layout | None:
@@ -143,7 +144,8 @@ class Batcher:
                 search = self._search(draft.holder, draft.seeds)
             search.ids.clear()  # It would add to the peak of memory.
             batch = Batch([(g.layout, g.members) for g in search.groups], not draft.seeds)
-            record = self._encode(batch, search.groups, search.outside, search.borrowed, None)
+            around = self._surroundings(search.groups, search.outside, search.borrowed)
+            record = self._encode(batch, search.groups, around, search.mentions, None)
         except Exception:
             self._has_failed = True
             return
@@ -163,7 +165,9 @@ class Batcher:
         if entry not in self._held:
             batch = entry.obj
             columns = list(flatten(group.columns() for group in self._state_of(entry)[0]))
-            self._held[entry] = held = by_id(list(flatten(references(columns).values())))
+            found = references(columns)
+            self._mentions[entry] = {cls: len(objects) for cls, objects in found.items()}
+            self._held[entry] = held = by_id(list(flatten(found.values())))
             run_all(map(held.pop, map(id, batch.members[batch.has_root :]), repeat(None)))
         return self._held[entry]
 
@@ -206,7 +210,8 @@ class Batcher:
                 if key not in known and owners.get(key, entry.obj) is not entry.obj
             }
             outside = {key: obj for key, obj in held.items() if key not in borrowed}
-            return self._encode(entry.obj, groups, outside, borrowed, None if whole else rows), []
+            around, rows = self._surroundings(groups, outside, borrowed), None if whole else rows
+            return self._encode(entry.obj, groups, around, self._mentions[entry], rows), []
         except Exception as error:
             if cause := shortage(error):
                 why = f"the process that has it {cause}"
@@ -214,19 +219,26 @@ class Batcher:
             why = f"it cannot be pickled ({type(error).__name__}: {error})"
             return failure(entry.obj, why), [why]
 
-    def _encode(
-        self, batch: Batch, groups: list[Group], outside: ById, borrowed: ById, rows: Rows | None
-    ) -> Record:
+    def _surroundings(self, groups: list[Group], outside: ById, borrowed: ById) -> Surroundings:
         owners = self._shared.owners() if borrowed else {}
         lent: dict[Batch, list[int]] = {}
         for key in borrowed:
             lent.setdefault(owners[key], []).append(key)
         outside = outside | by_id([group.layout.cls for group in groups if not group.tables])
-        around = Surroundings(
+        return Surroundings(
             list(outside.values()), [(other, other.positions(ids)) for other, ids in lent.items()]
         )
+
+    def _encode(
+        self,
+        batch: Batch,
+        groups: list[Group],
+        around: Surroundings,
+        mentions: dict[type, int],
+        rows: Rows | None,
+    ) -> Record:
         with batches.without_collection():
-            reduction = batches.reduce(batch, groups, around, rows)
+            reduction = batches.reduce(batch, groups, around, mentions, rows)
         return ComparedRecord(self._encoder.record_of(reduction), CHANGED, batches.snapshot(groups))
 
     def members_under(self, views: list[Any]) -> list[Any]:

@@ -12,10 +12,11 @@ those as a number and copies only texts, numbers and tuples.
 import copyreg
 import gc
 import io
+import operator
 import pathlib
 import pickle
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -37,6 +38,8 @@ from tfalloc_magic.transfer.records import (
 
 Rows = list[set[int]]
 """For each group of a batch, some positions within it."""
+Listings = dict[int, tuple[int, int]]
+"""By the number of a group: the group and aspect whose last column is just its members."""
 
 
 class Snapshot(NamedTuple):
@@ -182,10 +185,39 @@ def _seeds_of_values(batch: Batch, others: list[Any]) -> list[Any]:
     return [*flatten(shells), *others]
 
 
+def _plain_listings(groups: list[Group], mentions: Mapping[type, int]) -> Listings:
+    """Finds the groups that one column lists in order, and that nothing else refers to.
+
+    That is the usual list of rows. It needs no pickling, and its rows need not be seeds.
+    """
+    alone = {
+        id(group.members[0]): number
+        for number, group in enumerate(groups)
+        if mentions.get(group.layout.cls) == len(group.members)
+    }
+    return {
+        listed: (number, aspect)
+        for number, group in enumerate(groups)
+        for aspect, table in enumerate(group.tables)
+        if (column := table[-1]) and (listed := alone.get(id(column[0])))
+        if len(column) == len(groups[listed].members)
+        and all(map(operator.is_, column, groups[listed].members))
+    }
+
+
+def _seeds_of_tables(batch: Batch, listings: Listings, others: list[Any]) -> list[Any]:
+    spans = enumerate(batch.spans[batch.has_root :], batch.has_root)
+    return [*flatten(batch.members[span] for n, (_, span) in spans if n not in listings), *others]
+
+
 def reduce(
-    batch: Batch, groups: list[Group], around: Surroundings, changed: Rows | None
+    batch: Batch,
+    groups: list[Group],
+    around: Surroundings,
+    mentions: Mapping[type, int],
+    changed: Rows | None,
 ) -> Reduction:
-    """Reduces a batch in the state that has been read.
+    """Reduces a batch in the state that has been read. For `mentions`, see `Search`.
 
     An end that has it already updates only the `changed` members, or all if that is None.
     """
@@ -193,12 +225,16 @@ def reduce(
     values = [group.members for group in groups if not group.tables]
     reducers = {g.layout.cls: g.layout.reducer for g in groups if g.layout.reducer}
     whole = _dumps(values, _seeds_of_values(batch, others), reducers) if values else None
-    tables = _dumps([g.tables for g in groups], batch.members[batch.has_root :] + others, {})
+    listings = _plain_listings(groups, mentions)
+    state_of_all = [list(map(list, group.tables)) for group in groups]
+    for number, aspect in listings.values():
+        state_of_all[number][aspect][-1] = []
+    tables = _dumps(state_of_all, _seeds_of_tables(batch, listings, others), {})
     kinds = tuple((type(group.layout), group.layout.cls) for group in groups)
     sizes = _dumps([group.layout.describe(group.members) for group in groups], [], {})
     # The other batches are in the head, so that this one fails with them and comes after them.
     lenders = tuple(lender for lender, _ in around.borrowed)
-    where = _dumps(([at for _, at in around.borrowed], changed), [], {})
+    where = _dumps(([at for _, at in around.borrowed], listings, changed), [], {})
     args = kinds, sizes, batch.has_root, lenders
     state = whole, tables, where, tuple(around.outside), lenders
     return Reduction(_make, args, _fill, state, CONTAINER, Label("batch of objects"))
@@ -217,7 +253,7 @@ def _make(kinds: tuple[Any, ...], sizes: memoryview, has_root: bool, lenders: ob
 @steady
 def _fill(batch: Batch, state: tuple[Any, ...]) -> None:
     whole, data, where, outside, lenders = state
-    positions, changed = _loads(where, [])
+    positions, listings, changed = _loads(where, [])
     for lender in lenders:
         _check_usable(lender)
     with without_collection():
@@ -227,7 +263,9 @@ def _fill(batch: Batch, state: tuple[Any, ...]) -> None:
             for layout, span in batch.spans:
                 if not layout.aspects:
                     batch.members[span] = next(values)
-        tables = _loads(data, batch.members[batch.has_root :] + others)
+        tables = _loads(data, _seeds_of_tables(batch, listings, others))
+        for listed, (number, aspect) in listings.items():
+            tables[number][aspect][-1] = batch.members[batch.spans[listed][1]]
         if batch.is_empty:
             _write(batch, tables, None)
             batch.is_empty, batch.arrived = False, Snapshot(tables, [set() for _ in tables])

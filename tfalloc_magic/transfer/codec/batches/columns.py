@@ -20,6 +20,7 @@ import numpy as np
 
 Table = list[list[Any]]
 flatten = chain.from_iterable
+_NARROW = 12
 
 
 def run_all(calls: Iterator[Any]) -> None:
@@ -122,6 +123,11 @@ class Pairs(Aspect):
 
     def write(self, objects: list[Any], table: Table) -> Table:
         lengths, keys, values = table
+        width = lengths[0] if lengths else 0
+        if self._exact and width < min(len(lengths), _NARROW) and set(lengths) == {width}:
+            for place in range(width):  # Records are quicker to fill a field at a time.
+                run_all(map(operator.setitem, objects, keys[place::width], values[place::width]))
+            return table
         run_all(map(self._base.update, objects, _split(zip(keys, values, strict=True), lengths)))
         return table
 

@@ -3,7 +3,7 @@
 import operator
 import pathlib
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, KeysView
 from dataclasses import dataclass, field
 from itertools import compress
@@ -140,6 +140,8 @@ class Search:
     borrowed: ById = field(default_factory=dict)
     """The members of other batches."""
     ids: dict[int, None] = field(default_factory=dict)
+    mentions: Counter[type] = field(default_factory=Counter)
+    """How often the members refer to objects of each class."""
     size: int = 0
     """How many items, attributes and the like the members hold."""
 
@@ -155,6 +157,7 @@ class Search:
             self.size += sum(map(len, columns))
             level, columns = references(columns), []
             for cls, objects in level.items():
+                self.mentions[cls] += len(objects)
                 for layout, members in self._sort(cls, by_id(objects)):
                     found.append(Group.read(layout, members))
                     columns += found[-1].columns()
