@@ -10,8 +10,8 @@ from importlib import import_module
 from tfalloc_magic.frameworks import import_variables
 from tfalloc_magic.frameworks.jax import _compat as jax_compat
 from tfalloc_magic.frameworks.tensorflow import cap
+from tfalloc_magic.frameworks.tensorflow._compat import keras as keras_compat
 from tfalloc_magic.frameworks.tensorflow.template import import_tensorflow
-from tfalloc_magic.frameworks.torch import _compat as torch_compat
 from tfalloc_magic.gpus import cuda
 from tfalloc_magic.imports import is_imported
 from tfalloc_magic.shares.environment import MASK
@@ -74,5 +74,5 @@ def prepare_worker() -> None:
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()  # Or every worker would draw the same numbers.
     if os.environ.get(MASK) == "" and "KERAS_TORCH_DEVICE" not in os.environ:
-        for module in filter(None, map(sys.modules.get, torch_compat.KERAS_DEVICE_MODULES)):
+        for module in filter(None, map(sys.modules.get, keras_compat.TORCH_DEVICE_MODULES)):
             vars(module)["DEFAULT_DEVICE"] = "cpu"

@@ -20,6 +20,3 @@ GRADIENT_HOOKS = {
     "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
 }
 """The attributes that hold a tensor's hooks, each with the method that adds one."""
-
-KERAS_DEVICE_MODULES = ("keras.src.backend.torch.ops.core", "keras.src.backend.torch.core")
-"""Where Keras keeps `DEFAULT_DEVICE`: in recent versions, and in earlier ones."""

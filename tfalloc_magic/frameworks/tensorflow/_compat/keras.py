@@ -130,6 +130,8 @@ TRAINED_VARIABLES = "_trainable_variables"
 TRACE_2 = "train_tf_function"
 REFERENCE_COUNTS_2 = "_obj_reference_counts_dict"
 TENSORBOARD_WRITERS = {"_writers": dict, "_prev_summary_state": list}
+TORCH_DEVICE_MODULES = ("keras.src.backend.torch.ops.core", "keras.src.backend.torch.core")
+"""Where Keras on PyTorch keeps `DEFAULT_DEVICE`: in recent versions, and in earlier ones."""
 TRACKED_CONTAINERS = ("TrackedList", "TrackedDict", "TrackedSet")
 
 
