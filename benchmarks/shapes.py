@@ -112,8 +112,14 @@ def shapes():
         yield _at_most(3, f"Reading {count:,} {name}", reading, floor, "pickle")
         yield _at_most(5, "Changing one", cost(making, count, change)[0], floor, "pickle")
         yield _at_most(2, "Memory for reading", memory, room, "pickle", "MiB")
-        tenfold = cost(making, count * 10, "len(x)", 1)[0]
-        yield Row("Reading ten times as many", tenfold, reading, "the above", goal="about 10")
+
+
+def tenfold():
+    """Shows that our time grows as pickle's does. Both lose something to the caches."""
+    for name, (count, making, _) in SHAPES.items():
+        count = int(count * SCALE) * 10
+        floor, reading = (cost(making, count, cell, 1)[0] for cell in (None, "len(x)"))
+        yield _at_most(3, f"Reading {count:,} {name}", reading, floor, "pickle")
 
 
 def _untouched(setting, making):
@@ -140,4 +146,5 @@ def kept_workers():
 
 def measure():
     yield from shapes()
+    yield from tenfold()
     yield from kept_workers()

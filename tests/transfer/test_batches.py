@@ -191,3 +191,14 @@ def test_instances_that_the_kernel_cannot_build_do_not_park_their_list(nb, tmp_p
     )
     nb.isolated("import picky; items = [picky.Item() for _ in range(1200)]")
     assert nb.eval("(type(items).__name__, len(items))") == ("list", 1200)
+
+
+def test_what_spoils_a_batch_costs_only_itself(nb):
+    trip = nb.isolated("""
+        deep = ()
+        for _ in range(30000): deep = (deep,)
+        rows = [[i] for i in range(1200)]; rows[0].append(deep); del deep
+        fine = 1
+    """)
+    assert all("cannot be pickled" in text for text in trip.notices)
+    assert nb.eval("fine") == 1

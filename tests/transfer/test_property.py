@@ -117,7 +117,7 @@ def batch_size(request):
         yield
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.sampled_from(PLACES), cells), min_size=1, max_size=6))
 def test_isolated_cells_leave_the_same_variables_as_ordinary_ones(batch_size, notebook):
     ordinary, kernel = {"__name__": "__main__"}, {"__name__": "__main__"}

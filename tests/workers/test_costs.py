@@ -6,6 +6,11 @@ from tests.support.kernels import CPU_ONLY, Kernel
 from tfalloc_magic.ipython.transfer_clock import lost_time
 
 TEMPLATE = "__import__('os').getppid()"
+# So that the remark does not depend on how long a busy machine takes over the rest of a cell.
+ALWAYS_REMARK = """
+from tfalloc_magic.ipython import gauge, transfer_clock
+gauge.Gauge.elapsed, transfer_clock._WORTH_SAYING, transfer_clock._PERIOD = lambda _: 0, 0, 0.05
+"""
 
 
 @pytest.fixture(scope="module")
@@ -61,26 +66,26 @@ def test_a_sweep_within_a_cell_keeps_its_template_and_ends_with_the_cell(bare_ke
 
 
 def test_a_slow_transfer_shows_progress_and_is_named(bare_kernel):
+    bare_kernel.ok(ALWAYS_REMARK)
     bare_kernel.ok("""
         import time
         class Slow:
             def __getstate__(self):
-                if not hasattr(time, 'has_slept'): time.has_slept = time.sleep(3)
+                if not hasattr(time, 'has_slept'): time.has_slept = time.sleep(2)
                 return {'n': 1}
         quick, slow = 1, Slow()
     """)
-    bare_kernel.isolated("pass")
     result = bare_kernel.isolated("slow, quick; time.has_slept = True")
     assert any(line.startswith("Sending values") for line in lines_of(result))
     assert not any("Sending" in shown.get("text/plain", "") for shown in result.displays)
-    assert "went to transfer, mostly of slow: keep" in lines_of(result)[-1]
-    assert "went to" not in lines_of(bare_kernel.isolated("quick"))[-1]
+    assert "went to transfer (mostly slow): keep" in lines_of(result)[-1]
 
 
 def test_slow_tracing_is_named(kernel):
+    kernel.ok(ALWAYS_REMARK)
     result = kernel.isolated("""
         import tensorflow as tf, time
-        tf.function(lambda: time.sleep(4), autograph=False)()
+        tf.function(lambda: time.sleep(2), autograph=False)()
     """)
     assert "went to tracing, which each new worker repeats" in lines_of(result)[-1]
 

@@ -54,7 +54,7 @@ def lost_time(total: float, transfer: float, tracing: float, variable: str, is_k
         return ""
     parts = []
     if transfer >= tracing / 4:
-        mostly = f", mostly of {variable}" if variable else ""
+        mostly = f" (mostly {variable})" if variable else ""
         parts.append(f"{format_duration(transfer)} went to transfer{mostly}")
     if tracing >= transfer / 4:
         parts.append(f"{format_duration(tracing)} went to tracing, which each new worker repeats")

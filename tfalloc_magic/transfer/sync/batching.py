@@ -52,6 +52,8 @@ class Draft(NamedTuple):
     seeds: list[Any] | None
     """In the second case, those objects."""
     search: Search
+    outside: list[Entry]
+    """What to visit before the batch is made."""
 
 
 class Batcher:
@@ -110,9 +112,16 @@ class Batcher:
 
     def draft(self, entry: Entry) -> Draft | None:
         """Returns the batch that is to be made before an object is encoded, if there is one."""
-        seeds = None
         if self._has_failed or entry in self._fresh:
             return None
+        try:
+            return self._draft(entry)
+        except Exception:  # With a record each, only the object at fault will fail.
+            self._has_failed = True
+            return None
+
+    def _draft(self, entry: Entry) -> Draft | None:
+        seeds = None
         if entry in self._shared.batches:
             if self.is_unchanged(entry):
                 return None
@@ -123,17 +132,12 @@ class Batcher:
                 return None
         elif not self._root_layout(entry) or self._shared.batch_of(entry.obj):
             return None
-        try:
-            search = self._search(entry, seeds)
-        except MemoryError:
+        search = self._search(entry, seeds)
+        if not search.groups or search.size < MIN_SIZE:
             return None
-        return Draft(entry, seeds, search) if search.groups and search.size >= MIN_SIZE else None
-
-    def outside_of(self, draft: Draft) -> list[Entry]:
-        """Returns the entries to visit before `finish`."""
-        classes = [group.layout.cls for group in draft.search.groups]
-        held = Reduction(tuple, (*classes, *draft.search.outside.values()))
-        return list(map(self._shared.entry_of, self._encoder.record_of(held).links))
+        classes = [group.layout.cls for group in search.groups]
+        record = self._encoder.record_of(Reduction(tuple, (*classes, *search.outside.values())))
+        return Draft(entry, seeds, search, list(map(self._shared.entry_of, record.links)))
 
     def finish(self, draft: Draft) -> None:
         """Makes the batch. If that fails, each of its objects gets a record, and fails alone."""
@@ -179,7 +183,7 @@ class Batcher:
             return True
         try:
             rows = self._state_of(entry)[1]
-        except MemoryError:  # `encode` will say so.
+        except Exception:  # `encode` will say so.
             return False
         if is_same := rows is not None and not any(rows):
             self.trusted.add(entry.key)

@@ -102,7 +102,7 @@ class ChangeScanner(VisitedGraph):
                 continue
             elif not self._is_skipped(entry) and (draft := self._batcher.draft(entry)):
                 self._links[entry] = []
-                stack += [draft, *self._batcher.outside_of(draft)]
+                stack += [draft, *draft.outside]
             elif entry.content is None and self._may_become_view(entry.obj):
                 self._links[entry] = []  # It may be a view of an array that is yet to be visited.
                 self._new_arrays.append(entry)
