@@ -103,8 +103,11 @@ def test_a_bare_reservation_has_an_action_and_a_stopped_cell_says_why(lab, serve
 
     cell = start(kernel, isolated(f"import signal; signal.signal(15, lambda *_: 0); {SLEEP}"))
     press(owner, "Stop worker")
+    held_back = []
+    lab.page.route(re.compile("/tfalloc/stop"), lambda route: held_back.append(route), times=1)
     choose(lab, "Stop", ["Interrupt", "Stop"])
     expect(owner.get_by_role("status")).to_have_text("Stopping…")
+    wait_until(lambda: lab.page.wait_for_timeout(10) or held_back)[0].continue_()
     error = kernel.finish(cell).error
     assert "stopped from the GPU sidebar" in error and "SIGKILL" in error and "memory" not in error
 
@@ -139,7 +142,7 @@ def test_namesakes_and_sharers_are_told_apart_and_a_rename_is_followed(lab, mach
 
 def test_a_detached_script_is_its_notebooks_and_is_not_idle_at_work(lab, machine, server):
     kernel = server.notebook("launch.ipynb")
-    source = f"{hold(100)}\nimport time\nwhile time.process_time() < 60: pass"
+    source = f"{hold(100)}\nimport time; time.sleep(300)"  # The simulated GPU's load is its work.
     (server.root / "train.py").write_text(source)
     kernel.ok(f"__import__('os').system('nohup {sys.executable} train.py >/dev/null 2>&1 &')")
     script = psutil.Process(*wait_until(lambda: machine.usage(0)))

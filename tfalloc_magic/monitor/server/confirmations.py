@@ -10,7 +10,7 @@ import os
 import signal
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from tfalloc_magic.activity import procfs
@@ -44,15 +44,12 @@ class Subject:
     kernel: Kernel | None
 
     @classmethod
-    def find(cls, pid: int, view: View, then: list[Kernel], now: list[Kernel]) -> Subject | None:
-        """Finds a process in the view, which was made `then`. Only that knows who runs a cell."""
-        busy = {kernel.pid for kernel in then if kernel.state == "busy"}
+    def find(cls, pid: int, view: View, kernels: list[Kernel]) -> Subject | None:
+        """Returns the subject with this pid, if the view lists it."""
         for siblings in view.by_owner().values():
             for holding in siblings:
                 if holding.process.pid == pid and holding.process.started:
-                    kernel = next((k for k in now if k.pid == holding.process.kernel), None)
-                    if kernel and kernel.pid in busy:
-                        kernel = replace(kernel, state="busy")
+                    kernel = next((k for k in kernels if k.pid == holding.process.kernel), None)
                     return cls(holding, siblings, view.name(holding.process), kernel)
         return None
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 from jupyter_server.auth.decorator import authorized
@@ -83,11 +84,14 @@ class PreviewHandler(APIHandler):
         pid, started = _parse_body(self.request.body)
         if (action := json.loads(self.request.body).get("action")) not in confirmations.ACTIONS:
             raise web.HTTPError(400, f"The action is one of {', '.join(confirmations.ACTIONS)}.")
-        # Notebooks are listed anew, since one may have joined the kernel or been renamed.
-        kernels = await list_kernels(self.serverapp)
-        await asyncio.to_thread(actions.find, pid, started, {kernel.pid for kernel in kernels})
+        kernels = {kernel.pid for kernel in await list_kernels(self.serverapp)}
+        await asyncio.to_thread(actions.find, pid, started, kernels)
+        # The click may be on a sample that is a minute old. If the driver hangs, that must do.
+        self._feed.expire()
+        with suppress(asyncio.TimeoutError):
+            await self._feed.latest(_SAMPLE_TIMEOUT)
         shown = self._feed.shown
-        if not (shown and (subject := confirmations.Subject.find(pid, *shown, kernels))):
+        if not (shown and (subject := confirmations.Subject.find(pid, *shown))):
             raise web.HTTPError(410, "That process is no longer listed.")
         dialog = await in_daemon_thread(confirmations.dialog, action, subject)
         self.finish(json.dumps({"dialog": dialog}))
