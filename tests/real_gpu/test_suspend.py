@@ -1,6 +1,6 @@
 """Suspending on a real GPU, with driver 570 or later. The driver's own state is the witness.
 
-TFALLOC_SUSPEND_CYCLES=300 gives the long run, in which some suspensions last a minute.
+TFALLOC_SUSPEND_CYCLES=100 gives the long run, in which one suspension lasts a minute.
 """
 
 import importlib.util
