@@ -42,6 +42,7 @@ class Owners:
         self._sockets = registry.socket_table()
         labels, reservations = registry.read(self._sockets)
         self.notes = registry.read_notes(self._sockets)
+        self.bounds = registry.read_bounds(self._sockets)
         # While a process changes its role, both labels are up; the one with more to say wins.
         labels.sort(key=lambda label: (label.role != "spare", label.role != "kernel", label.cell))
         self._labels = {label.pid: label for label in labels}

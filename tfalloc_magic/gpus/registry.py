@@ -307,11 +307,11 @@ def read_notes(table: str | None = None) -> list[Note]:
     return [Note(int(pid), kind, float(when)) for pid, kind, when in found]
 
 
-def read_bounds() -> list[Bound]:
+def read_bounds(table: str | None = None) -> list[Bound]:
     """Returns the bound of every process on this machine that has a share."""
     pattern = rf" @{re.escape(_prefix())}B/{'([0-9a-z]{1,13})/' * 5}\w+/([\w/-]+)"
     bounds = []
-    for *numbers, uuid in re.findall(pattern, socket_table()):
+    for *numbers, uuid in re.findall(pattern, table or socket_table()):
         pid, holder, size, parts, binds_all = (int(digits, 36) for digits in numbers)
         bounds.append(Bound(pid, holder, uuid, size, parts, bool(binds_all)))
     return bounds

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tfalloc_magic.gpus import families, hardware, registry
+from tfalloc_magic.gpus import families, hardware
 from tfalloc_magic.gpus.idleness import MIN_SPAN, Idleness
 from tfalloc_magic.gpus.model import Snapshot
 from tfalloc_magic.gpus.owners import Owners
@@ -40,8 +40,7 @@ def snapshot_with(kernels: Mapping[int, str | None]) -> Snapshot:
     owners = Owners(table, kernels)
     idleness = Idleness(_last_idleness)
     named = idleness.mark([owners.name_card(card) for card in unnamed.cards], owners.notes)
-    bounds = registry.read_bounds()
-    named = tuple(families.mark(card, bounds) for card in named)
+    named = tuple(families.mark(card, owners.bounds) for card in named)
     # Only with no GPU do the views list the host's kernels, which makes the search worth its cost.
     host = owners.host([] if named else table.find_kernels())
     on_slurm = owners.slurm_workers()
