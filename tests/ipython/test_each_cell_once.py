@@ -7,7 +7,6 @@ import pytest
 
 from tests.support.kernels import Result
 
-pytestmark = pytest.mark.core
 needs_subshells = pytest.mark.skipif(ipykernel.version_info < (7,), reason="needs ipykernel 7")
 
 
@@ -96,6 +95,7 @@ def test_a_subshell_turns_isolation_off_and_on_under_a_running_cell(kernel, ask_
     assert kernel.marks() == ["a worker", "b kernel", "s worker", "c kernel"]
 
 
+@pytest.mark.core
 def test_cells_that_run_cells(kernel):
     kernel.ok(r"""
         get_ipython().run_cell("mark('a')\n%tfalloc isolate=all\nmark('b')")
@@ -114,6 +114,7 @@ def test_cells_that_run_cells(kernel):
     ]
 
 
+@pytest.mark.core
 def test_a_cell_is_cut_exactly_after_the_statement_that_says_isolate_all(kernel):
     result = kernel.fails("""
         mark('é'); get_ipython().run_line_magic('tfalloc', 'isolate=all'); mark('b')
