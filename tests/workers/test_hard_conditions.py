@@ -150,16 +150,35 @@ def test_the_idle_release_comes_after_a_cell_has_used_up_the_threads(tmp_path):
     assert b"released after True" in subprocess.check_output(command, env=env, timeout=100)
 
 
-def test_another_user_has_nothing_to_connect_to_and_nothing_to_open(kernel):
+def answer_to(user, address):
+    """Returns what a process of this user gets when it asks the kernel what a release would cost."""
+    code = f"""if True:
+        import contextlib, os, socket
+        os.seteuid({user})
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect({address.replace("@", chr(0), 1)!r})
+            with contextlib.suppress(ConnectionError):
+                connection.sendall(b"release\\n")
+                os.write(1, connection.recv(1000))
+    """
+    return subprocess.check_output([sys.executable, "-c", code])
+
+
+def test_another_user_gets_no_answer_and_has_nothing_to_open(kernel):
     need(os.geteuid() == 0, "changing user needs root")
     kernel.ok("import numpy as np\nsecret = np.ones(1 << 20)")
     pid = int(kernel.isolated("secret.sum(); __import__('os').getpid()", "keep").value)
     for process in helpers(kernel.pid).all:
         assert process.net_connections("inet") == []
-        # Labels for the monitor have names, but do not listen.
         assert all(c.laddr == "" or "tfalloc1" in c.laddr for c in process.net_connections("unix"))
+    # The registry's entries have names, but only the kernel's socket for the sidebar listens.
     with open("/proc/net/unix", errors="replace") as table:
-        assert {line.split()[3] for line in table if "@tfalloc1" in line} == {"00000000"}
+        rows = [line.split() for line in table if "@tfalloc1" in line]
+    listening = [row[-1] for row in rows if row[3] != "00000000"]
+    assert all("/Q/" in name for name in listening)
+    (address,) = (name for name in listening if name.endswith(f"/Q/{kernel.pid}"))
+    assert answer_to(os.geteuid(), address).startswith(b"[")
+    assert answer_to(NOBODY, address) == b""
     for target in ("fd", "map_files", "mem"):
         reader = ["ls" if target != "mem" else "cat", f"/proc/{pid}/{target}"]
         refused = subprocess.run(reader, user=NOBODY, capture_output=True, env={"PATH": os.defpath})
