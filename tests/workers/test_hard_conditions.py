@@ -151,7 +151,7 @@ def test_the_idle_release_comes_after_a_cell_has_used_up_the_threads(tmp_path):
 
 
 def answer_to(user, address):
-    """Returns what a process of this user gets when it asks the kernel what a release would cost."""
+    """Returns what this user's process gets when it asks the kernel what a release would cost."""
     code = f"""if True:
         import contextlib, os, socket
         os.seteuid({user})
