@@ -9,6 +9,7 @@ from tests.gpusim.driver import blocking_call, faulting_call
 from tests.support.kernels import Result, wait_until
 from tests.support.simulator import RUNNING
 from tests.suspension.notebooks import READ, STATE, Notebook
+from tfalloc_magic.monitor import questions
 
 WHOLE = repr(STATE)
 
@@ -34,6 +35,18 @@ def test_it_leaves_the_gpu_after_each_cell_and_comes_back_only_for_the_gpu(new_n
         result = notebook.ok(call)
         assert result.value == WHOLE and result.stderr.count("Resumed in") == 1, call
         assert notebook.suspended
+
+
+def test_a_default_timeout_of_sockets_does_not_reach_our_own(new_notebook, monkeypatch):
+    notebook = new_notebook(mib=0, load=False)
+    notebook.ok("import socket; socket.setdefaulttimeout(0.001)\n%load_ext tfalloc_magic")
+    notebook.ok("%tfalloc suspend=now")
+    notebook.take(1024)
+    assert notebook.suspended
+    result = notebook.ok("predict()")
+    assert result.value == WHOLE and "Resumed in" in result.stderr
+    monkeypatch.setenv("_TFALLOC_REGISTRY", notebook.machine.env["_TFALLOC_REGISTRY"])
+    assert "predict" in questions.ask(notebook.pid, "kernel", timeout=60)["variables"]
 
 
 def test_reading_the_gpus_needs_no_resume_unless_other_code_calls_nvml(new_notebook, driver):

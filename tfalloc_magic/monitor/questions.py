@@ -52,6 +52,7 @@ class Answerer:
             self._socket = registry.bind(f"Q/{os.getpid()}") if IS_LINUX else None
             # Where the name could not be bound, listening would take some other one.
             if self._socket and self._socket.getsockname():
+                self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` has said.
                 self._socket.listen()
                 _start(self._accept, self._socket)
 

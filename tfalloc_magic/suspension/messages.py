@@ -107,6 +107,7 @@ class Connection:
     def __init__(self, fd: int) -> None:
         self.socket = socket.socket(fileno=fd)
         self.socket.set_inheritable(False)
+        self.socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` has said.
 
     def send(self, message: object) -> None:
         """Sends a message. If the peer is gone, `receive` will say so."""
