@@ -81,6 +81,14 @@ def test_a_slow_transfer_shows_progress_and_is_named(bare_kernel):
     assert "went to transfer (mostly slow): keep" in lines_of(result)[-1]
 
 
+def test_no_variable_is_blamed_for_a_slow_import(bare_kernel, tmp_path):
+    (tmp_path / "slow_import.py").write_text("import time; time.sleep(1)\nclass Thing: pass")
+    bare_kernel.ok(ALWAYS_REMARK)
+    bare_kernel.ok(f"import sys; sys.path.append({str(tmp_path)!r})")
+    bare_kernel.ok("import slow_import; thing = slow_import.Thing()")
+    assert "went to transfer: keep" in lines_of(bare_kernel.isolated("thing"))[-1]
+
+
 def test_slow_tracing_is_named(kernel):
     kernel.ok(ALWAYS_REMARK)
     result = kernel.isolated("""
@@ -100,4 +108,4 @@ def test_slow_tracing_is_named(kernel):
     ],
 )
 def test_only_a_large_loss_is_named(total, transfer, tracing, is_kept, is_said):
-    assert bool(lost_time(total, transfer, tracing, "x", is_kept)) == is_said
+    assert bool(lost_time(total, transfer, tracing, (1, "x"), is_kept)) == is_said

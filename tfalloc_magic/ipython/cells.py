@@ -178,7 +178,7 @@ class CellRunner:
                         stays if session.alive else "released",
                         run.tracing if run else 0,
                     )
-                    relay.show_summary(outcome, tracing, session.link.costliest[1])
+                    relay.show_summary(outcome, tracing, session.link.costliest)
 
     def _prepare_imports(self, source: str, relay: Relay, interrupts: Interrupts) -> None:
         """Releases a kept worker whose template has fixed what the cell sets before its imports."""

@@ -192,8 +192,8 @@ class GaugeRelay(Relay):
             self._show_status(self._gauge.summary(""))
         super().on_event(event, handle)
 
-    def show_summary(self, outcome: str, tracing: float, costliest: str) -> None:
-        """Shows the last line, after `close`. `costliest` names the slowest value to transfer."""
+    def show_summary(self, outcome: str, tracing: float, costliest: tuple[float, str]) -> None:
+        """Shows the last line, after `close`. `costliest` is as `lost_time` takes it."""
         times = self._gauge.elapsed(), self._clock.seconds, tracing
         summary = self._gauge.summary(outcome, lost_time(*times, costliest, outcome == "kept"))
         if self._in_jupyter:

@@ -10,6 +10,9 @@ from tfalloc_magic.units import format_duration
 _PERIOD = 1.0
 """Seconds until a transfer is shown, and between two updates."""
 _WORTH_SAYING = 2.0
+_CULPRITS_PART = 0.05
+"""Below this part of the transfers, a variable is not the cause: an import usually is. It is low
+because a variable's seconds count only one sending, and no rebuilding."""
 
 
 class TransferClock:
@@ -46,15 +49,21 @@ class TransferClock:
         self._began = self._thread = None
 
 
-def lost_time(total: float, transfer: float, tracing: float, variable: str, is_kept: bool) -> str:
-    """Returns the remark for a cell that spent most of its time on those two, or else ""."""
+def lost_time(
+    total: float, transfer: float, tracing: float, costliest: tuple[float, str], is_kept: bool
+) -> str:
+    """Returns the remark for a cell that spent most of its time on those two, or else "".
+
+    `costliest` has the seconds that the slowest variable took to send, and its name.
+    """
     if is_kept:  # Its traces stay.
         tracing = 0
     if transfer + tracing <= max(_WORTH_SAYING, total / 2):
         return ""
     parts = []
     if transfer >= tracing / 4:
-        mostly = f" (mostly {variable})" if variable else ""
+        seconds, variable = costliest
+        mostly = f" (mostly {variable})" if seconds > transfer * _CULPRITS_PART else ""
         parts.append(f"{format_duration(transfer)} went to transfer{mostly}")
     if tracing >= transfer / 4:
         parts.append(f"{format_duration(tracing)} went to tracing, which each new worker repeats")
