@@ -126,6 +126,19 @@ def test_a_librarys_setters_and_containers(nb, library):
     assert nb.quiet(show) == nb.run(show) == expected
 
 
+@pytest.mark.parametrize("where", ["run", "quiet"])
+def test_an_object_that_is_put_into_a_standard_module_is_not_sent_by_its_name_there(nb, where):
+    getattr(nb, where)("""
+        import json, urllib.request
+        json._default_encoder = encoder = json.JSONEncoder(separators=(";", "="))
+        opener = urllib.request.OpenerDirector(); opener.addheaders = [("User-agent", "mine")]
+        urllib.request.install_opener(opener)
+    """)
+    show = "print(json.dumps([1, 2]), encoder.item_separator, urllib.request._opener is opener)"
+    assert nb.quiet(show) == nb.quiet(show) == nb.run(show) == "[1;2] ; True\n"
+    assert nb.quiet("print(opener.addheaders)") == "[('User-agent', 'mine')]\n"
+
+
 def test_a_setter_whose_effect_cannot_be_found_is_named(nb, library):
     library("tool", TOOL)
     nb.run("import io, locale, sys, tool; sys.stderr = io.StringIO()")

@@ -89,6 +89,29 @@ def test_folder_environment_and_path_go_both_ways_but_a_workers_gpu_stays_its_ow
     assert nb.eval("os.environ['CUDA_VISIBLE_DEVICES']") == "5"
 
 
+@pytest.mark.parametrize(
+    ("setting", "reading"),
+    [
+        ("os.umask(0o077)", "os.umask(0o077)"),
+        ("os.environ['TZ'] = 'JST-9'; time.tzset()", "time.tzname, time.localtime(0).tm_hour"),
+        ("sys.setrecursionlimit(4321)", "sys.getrecursionlimit()"),
+        ("sys.set_int_max_str_digits(0)", "sys.get_int_max_str_digits()"),
+        ("socket.setdefaulttimeout(500)", "socket.getdefaulttimeout()"),
+        ("csv.field_size_limit(10**9)", "csv.field_size_limit()"),
+        ("multiprocessing.set_start_method('spawn')", "multiprocessing.get_start_method()"),
+    ],
+)
+def test_a_setting_of_the_standard_library_goes_both_ways(
+    new_notebook, bare_server, setting, reading
+):
+    imports = "import csv, multiprocessing, os, socket, sys, time\n"
+    show = f"{imports}print({reading})"
+    untouched, there, back = (new_notebook(bare_server, bare_server) for _ in range(3))
+    there.run(imports + setting)
+    back.quiet(imports + setting)
+    assert there.quiet(show) == back.run(show) == there.run(show) != untouched.quiet(show)
+
+
 def test_warning_filters_and_logging(nb, tmp_path):
     nb.quiet("""
         import logging, warnings

@@ -133,8 +133,11 @@ class Dispatcher:
     def _members(self, module: str) -> dict[int, str]:
         """Returns the names of a module's members by their ids. `_` is only the last result."""
         if module not in self._module_members:
-            members = list(vars(sys.modules[module]).items())
-            self._module_members[module] = {id(value): key for key, value in members if key != "_"}
+            self._module_members[module] = {
+                id(value): key
+                for key, value in list(vars(sys.modules[module]).items())
+                if key != "_" and (module, key) not in modules.reassigned
+            }
         return self._module_members[module]
 
 

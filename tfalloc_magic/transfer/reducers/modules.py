@@ -32,6 +32,8 @@ sent_by_value: weakref.WeakSet[Any] = weakref.WeakSet()
 """The functions that a patch has once taken the place of. In another process it may still have."""
 displaced: dict[tuple[str, str], Any] = {}
 """The same for built-in functions, by module and name, as those cannot be copied."""
+reassigned: set[tuple[str, str]] = set()
+"""The members, by module and name, that the notebook may have set. Elsewhere they differ."""
 
 
 def is_always_there(name: object) -> bool:

@@ -94,6 +94,12 @@ def watch(place: Place) -> None:
     is_ours = place.module == "__main__" or package_of(place.module) in MACHINERY
     if not (is_ours or modules.is_users(home) or str(place).startswith(_NOT_WATCHED)):
         _seen.setdefault(place, _NEVER_SEEN)
+        _note_reassigned(place)
+
+
+def _note_reassigned(place: Place) -> None:
+    if not place.key:
+        modules.reassigned.add((place.module, ".".join(place.path)))
 
 
 def watch_store(chain: Chain, key: Any, found: list[Any]) -> None:
@@ -136,6 +142,7 @@ def apply(holder: list[Any]) -> None:
     """Sets a value that `collect` has returned, now or when its module is imported."""
     place = Place(*holder[0])
     _latest[place] = holder
+    _note_reassigned(place)
     if is_imported(place.module):
         _set(place)
     else:

@@ -1,6 +1,5 @@
 """Provides the process state of Python, NumPy, matplotlib, pandas and scikit-learn."""
 
-import contextlib
 import functools
 import operator
 import os
@@ -13,19 +12,7 @@ import cloudpickle
 
 from tfalloc_magic.private_names import Member
 from tfalloc_magic.transfer.plugins import PLUGINS, StateProvider
-
-
-def _read_python() -> dict[str, Any]:
-    state: dict[str, Any] = {"recursion limit": sys.getrecursionlimit()}
-    with contextlib.suppress(FileNotFoundError):  # The working folder has been deleted.
-        state["working folder"] = os.getcwd()
-    return state
-
-
-def _write_python(key: str, value: Any) -> None:
-    if value is not None:
-        (os.chdir if key == "working folder" else sys.setrecursionlimit)(value)
-
+from tfalloc_magic.transfer.state import standard_settings
 
 # The prefixes of the variables that say which GPU a process has, and whose child it is. Each
 # process keeps its own.
@@ -190,8 +177,8 @@ def _write_sklearn(key: str, value: tuple[Any] | None) -> None:
 _environment = _Environment()
 
 PROVIDERS = [
-    StateProvider("Python", "sys", _read_python, _write_python),
     StateProvider("environment", "os", _environment.read, _environment.write),
+    *standard_settings.PROVIDERS,
     StateProvider("sys.path", "sys", _read_path, _write_path),
     StateProvider(
         "random",

@@ -27,7 +27,9 @@ from tfalloc_magic.transfer.state.assignments import Place
 from tfalloc_magic.transfer.state.cell_reading import CONTENTS, Chain
 
 _NOTEBOOK = "__main__"
-_SETTER = re.compile(r"(set|enable|disable|use|configure|register)(_|$|[A-Z])|addLevelName")
+_SETTER = re.compile(
+    r"(set|enable|disable|use|configure|register)(_|$|[A-Z])|install_|addLevelName"
+)
 _CONFIGURES = re.compile(r"set|enable|disable|use$|config|register|patch|install|init|seed|update")
 # State providers have what the calls of these change, besides those with a provider of their name.
 _PROVIDED = ("seaborn", "absl")
@@ -35,7 +37,7 @@ _PROVIDED = ("seaborn", "absl")
 _PASSES_ON = {"setLevel", "addHandler", "removeHandler", "propagate", "environ", "rcParams", "seed"}
 # The standard library's other setters concern the process itself, as `gc.disable` does.
 _STANDARD_SETTERS = re.compile(
-    r"locale\.setlocale|socket\.setdefaulttimeout|(csv|codecs|sqlite3)\.register|mimetypes\.add_type"
+    r"locale\.setlocale|(csv|codecs|sqlite3)\.register|mimetypes\.add_type"
 )
 _DEPTH = 3
 _FILLS = {"STORE_SUBSCR", "update", "append", "add"}

@@ -64,7 +64,6 @@ def visit_carried(
 
 def visit_carried_back(scanner: ChangeScanner, namespace: dict[str, Any]) -> dict[str, Entry]:
     """Visits what a worker's cells may have changed besides variables, and returns its entries."""
-    carried.catch_up(namespace)
     objects = carried.settings(namespace, lambda: True)
     named = {*notebook_imports.stated(), *analysis.imports_among(scanner.words), *scanner.modules}
     objects |= carried.users_modules(named & sys.modules.keys())

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfalloc_magic.errors import TravelError
+from tfalloc_magic.transfer.state import carried
 from tfalloc_magic.transfer.sync import inputs
 from tfalloc_magic.transfer.sync.messages import CellOutputs
 from tfalloc_magic.transfer.sync.scanner import ChangeScanner
@@ -44,6 +45,7 @@ class Return:
         result: Any,
         unchanged: Collection[int] = (),
     ) -> None:
+        carried.catch_up(shared.namespace)
         self.variables = variables
         self._shared, self._is_complete = shared, only is None
         self._scanner = scanner = ChangeScanner(shared)

@@ -1,10 +1,7 @@
 """Starts a worker on this machine: reserves its share, and forks the right template."""
 
 import os
-import re
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.frontend import Frontend
@@ -12,6 +9,7 @@ from tfalloc_magic.settings import Scope, Settings
 from tfalloc_magic.shares.environment import MASK
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.shares.reservations import claim_for_worker
+from tfalloc_magic.transfer.state.standard_settings import read_umask
 from tfalloc_magic.workers import exit_reasons, protocol
 from tfalloc_magic.workers.handle import Listener
 from tfalloc_magic.workers.interrupts import Interrupts
@@ -62,7 +60,7 @@ def _fork(key: TemplateKey, settings: Settings, plan: Plan) -> LocalHandle:
     wanted = environment_for(settings)
     hardware = ",".join(sorted({grant.name for grant in plan.grants}))
     devices = Devices(wanted.get(MASK) if plan.mask is None else plan.mask, hardware)
-    surroundings = _working_folder(), [str(word) for word in sys.argv], _umask(), key.sys_path()
+    surroundings = _working_folder(), list(map(str, sys.argv)), read_umask(), key.sys_path()
     with template_for(key, settings) as template:
         handle = template.take(devices)
     handle.prepare_next = lambda: template.make_spare(devices if plan.on_gpu else None)
@@ -81,12 +79,3 @@ def _working_folder() -> str:
         return os.getcwd()
     except FileNotFoundError:  # It has been deleted, but this name still leads there.
         return f"/proc/{os.getpid()}/cwd"
-
-
-def _umask() -> int:
-    """Returns the umask. `os.umask` reads only by writing, which races with other threads."""
-    with suppress(OSError):
-        if found := re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes()):
-            return int(found[1], 8)
-    os.umask(mask := os.umask(0o077))
-    return mask
