@@ -59,7 +59,11 @@ def test_reads(cell, expected):
 
 @pytest.mark.parametrize(
     "cell",
-    ["eval(s)", "exec(s)", "globals()[k]", "vars()", "%run -i x.py", "def f(): return eval(s)"],
+    [
+        *("eval(s)", "exec(s)", "globals()[k]", "vars()", "%run -i x.py"),
+        "def f(): return eval(s)",
+        *("import unittest; unittest.main(exit=False)", "doctest.testmod()", "A.__subclasses__()"),
+    ],
 )
 def test_code_that_may_read_any_value(cell):
     assert ANY_VALUE in reads(cell)

@@ -13,6 +13,23 @@ import inspect, itertools, numbers, operator, pickle, re, types, typing, weakref
 """
 # Each has a definition, and an expression whose value must be the same everywhere.
 KINDS = {
+    "weak proxies": (
+        """
+        class Node:
+            def __call__(self): return id(self)
+        node = Node()
+        proxy, dead = weakref.proxy(node), weakref.proxy(set())
+        """,
+        "proxy() == id(node), type(proxy).__name__, type(dead).__name__",
+    ),
+    "subclasses that no code names": (
+        """
+        class Base: pass
+        class First(Base): pass
+        class Second(Base): pass
+        """,
+        "sorted(cls.__name__ for cls in Base.__subclasses__())",
+    ),
     "virtual subclasses": (
         """
         class Source(abc.ABC): pass

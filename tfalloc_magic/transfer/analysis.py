@@ -19,6 +19,9 @@ _WORD = re.compile(r"[^\W\d]\w*")
 _EXPANDED = re.compile(r"\$\w+|\{[^{}]*\}")  # What IPython fills in, in a shell command.
 _QUERIED = re.compile(r"@(\w+)")
 _DYNAMIC = {"eval", "exec", "globals", "user_ns", "__main__"}
+# These search the notebook for its tests, or a class for its subclasses, and so find only what the
+# process has.
+_SEARCHES = re.compile(r"\b(unittest\.main|testmod|__subclasses__)\(")
 # The methods of the shell that IPython turns `!command` and `%magic` into.
 _SHELL_CALLS = {"system", "getoutput"}
 _MAGIC_CALLS = {"run_line_magic", "run_cell_magic", "run_cell"}
@@ -47,6 +50,8 @@ def of_source(source: str) -> Usage:
         return Usage()  # It will not run at all.
     except RecursionError:
         visitor.read_text(source)
+    if _SEARCHES.search(source):
+        visitor.usage.reads.add(ANY_VALUE)
     return visitor.usage
 
 

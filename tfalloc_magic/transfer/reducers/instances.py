@@ -277,6 +277,8 @@ def _reduce_builtin(obj: Any) -> Reduction | None:
         return Reduction(cls, (), _fill_attributes, dict(vars(obj)))
     if cls is weakref.ref:
         return Reduction(_make_weak_reference, (obj(),), flags=FROZEN)
+    if cls in weakref.ProxyTypes:
+        return Reduction(_make_weak_proxy, (_behind(obj),), flags=FROZEN)
     if issubclass(cls, tuple) and hasattr(cls, "_fields") and "__reduce__" not in vars(cls):
         return Reduction(_make_tuple, (cls, tuple(obj)), flags=TOLERANT)
     if issubclass(cls, BaseException):
@@ -290,6 +292,17 @@ def _make_lock(kind: str) -> Any:
 
 def _make_weak_reference(target: Any) -> Any:
     return weakref.ref(set() if target is None else target)  # A dead one needs a dying target.
+
+
+def _behind(proxy: Any) -> Any:
+    """Returns a weak proxy's object, or None if that is dead. Only a bound method gives it away."""
+    with suppress(ReferenceError):
+        return proxy.__repr__.__self__
+    return None
+
+
+def _make_weak_proxy(target: Any) -> Any:
+    return weakref.proxy(set() if target is None else target)
 
 
 def _fill_weak(obj: Any, items: list[Any]) -> None:
