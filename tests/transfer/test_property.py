@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tfalloc_magic.transfer.state import process_state
+from tfalloc_magic.transfer.state import library_calls, process_state
 from tfalloc_magic.transfer.sync import batching
 from tfalloc_magic.transfer.sync.link import KernelLink
 from tfalloc_magic.transfer.sync.worker_link import WorkerLink
@@ -101,6 +101,8 @@ def without_process_state():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(process_state, "capture", dict)
         patch.setattr(process_state, "restore", lambda state: None)
+        # No cell here patches a library, and searching all that pytest has imported is slow.
+        patch.setattr(library_calls, "watch_patches", lambda authors: None)
         yield
 
 
