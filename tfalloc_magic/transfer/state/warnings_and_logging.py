@@ -1,5 +1,6 @@
 """Provides the process state of the `warnings` and `logging` modules."""
 
+import functools
 import logging
 import re
 import sys
@@ -10,6 +11,8 @@ from typing import Any
 from tfalloc_magic.transfer.plugins import StateProvider
 
 _Filter = tuple[str, Any, str, str, Any, int]
+
+_REGISTRY = "__warningregistry__"
 
 
 class _Filters:
@@ -72,11 +75,20 @@ def _registry_version() -> Any:
     return registry.get("version")
 
 
+@functools.lru_cache(maxsize=1)
+def _namespaces(module_count: int) -> list[dict[str, Any]]:
+    """Returns the namespace of each module. It is listed again only when their number changes.
+
+    With TensorFlow there are thousands, and a cell takes several readings.
+    """
+    return [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
+
+
 def _read_shown() -> dict[str, Any]:
     """Returns the warnings that each library has shown, so that no worker repeats them."""
     version, shown = _registry_version(), {}
-    for name, module in list(sys.modules.items()):
-        registry = type(module) is ModuleType and module.__dict__.get("__warningregistry__")
+    for namespace in [ns for ns in _namespaces(len(sys.modules)) if _REGISTRY in ns]:
+        registry, name = namespace[_REGISTRY], namespace.get("__name__", "__main__")
         if registry and registry.get("version") == version and name != "__main__":
             places = [key for key in registry if isinstance(key, tuple) and len(key) == 3]
             shown[name] = [(text, c.__module__, c.__name__, line) for text, c, line in places]
@@ -89,7 +101,7 @@ def _write_shown(name: str, places: list[tuple[str, str, str, int]] | None) -> N
         registry: dict[Any, Any] = {"version": _registry_version()}
         for text, home, category, line in places or ():
             registry[text, getattr(sys.modules.get(home), category, Warning), line] = True
-        vars(sys.modules[name])["__warningregistry__"] = registry
+        vars(sys.modules[name])[_REGISTRY] = registry
 
 
 # The loggers of the machinery, which each process sets up for itself.
