@@ -79,7 +79,7 @@ def _registry_version() -> Any:
 def _namespaces(module_count: int) -> list[dict[str, Any]]:
     """Returns the namespace of each module. It is listed again only when their number changes.
 
-    With TensorFlow there are thousands, and a cell takes several readings.
+    A large library brings thousands, and a cell takes several readings.
     """
     return [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
 
