@@ -155,7 +155,8 @@ def test_an_older_release_is_named_and_an_interrupt_or_a_death_ends_the_wait(mac
     older.rename(older.with_name("removed"))
     kernel.ok("import sys; del sys.modules['tfalloc_magic']")
 
-    process = psutil.Process(kernel.pid)
+    process, jupyter = psutil.Process(kernel.pid), psutil.Process(server.process.pid)
+    kernels = set(jupyter.children())
     for number, reason in [
         (signal.SIGINT, "The kernel was interrupted."),
         (signal.SIGKILL, "The kernel has ended or restarted."),
@@ -168,3 +169,7 @@ def test_an_older_release_is_named_and_an_interrupt_or_a_death_ends_the_wait(mac
         if number == signal.SIGINT:
             wait_until(lambda: machine.state(kernel.pid) == CHECKPOINTED)
             assert kernel.eval("predict()") == STATE
+
+    # Jupyter hangs if it is stopped while it restarts a kernel, so that has to end first.
+    wait_until(lambda: set(jupyter.children()) - kernels)
+    assert server.request("GET", f"api/kernels/{kernel.id}")[0] == 200
