@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
 from tests.gpusim.driver import blocking_call, faulting_call
-from tests.support.kernels import Result, wait_until
+from tests.support.kernels import Result, environment, wait_until
 from tests.support.simulator import RUNNING
 from tests.suspension.notebooks import READ, STATE, Notebook
 from tfalloc_magic.monitor import questions
@@ -155,9 +157,35 @@ def test_the_death_of_a_helper_costs_nothing(new_notebook, victims):
     notebook = new_notebook("suspend=now")
     for call in (f"{blocking_call(holding_gil=True)} or {READ}", "predict()"):
         helpers = wait_until(notebook.guardians)
-        for at in victims:
-            helpers[min(at, len(helpers) - 1)].kill()
+        killed = [helpers[min(at, len(helpers) - 1)] for at in victims]
+        for helper in killed:
+            helper.kill()
+        # A kill takes a moment. The next test has a kernel that gets stuck within it.
+        wait_until(lambda killed=killed: set(notebook.guardians()) - set(killed))
         assert notebook.ok(call).value == WHOLE
+
+
+def test_a_kernel_that_is_stuck_without_helpers_can_be_resumed_from_outside(new_notebook, tmp_path):
+    notebook = new_notebook("suspend=now")
+    helpers = notebook.guardians()
+    for helper in helpers:
+        helper.suspend()
+    mark = "_c.PyDLL(None).mkdir(b'stuck', 0o700)"  # It keeps the GIL, as the next call does.
+    cell = notebook.start(f"{mark} or {blocking_call(holding_gil=True)} or {READ}")
+    wait_until((tmp_path / "stuck").exists)
+    for helper in helpers:
+        helper.kill()
+    toggle = (  # The calls that `cuda-checkpoint --toggle` makes.
+        "from tfalloc_magic.gpus.checkpoint import Checkpointer\n"
+        f"driver = Checkpointer({notebook.pid}); driver.do('Restore'); driver.do('Unlock')"
+    )
+    subprocess.run(
+        [sys.executable, "-c", toggle], env=environment(notebook.machine.env), check=True
+    )
+    notebook.finish(cell)
+    assert cell.value == WHOLE
+    notebook.await_suspension()
+    assert notebook.eval("predict()") == STATE
 
 
 @pytest.mark.parametrize("step", ["Checkpoint", "Restore"])

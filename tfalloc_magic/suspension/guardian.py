@@ -3,7 +3,7 @@
     the process ── this script ── the guardian, which the script forks again if it dies
 
 What a restore needs is kept in a file that all three have, so any guardian can finish the work of
-another. If both helpers die, the process starts the script again.
+another. If both helpers die, the process starts the script again, unless it is stuck with the GIL.
 """
 
 import os
