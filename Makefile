@@ -5,6 +5,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 # Without bytecode on disk, each of the tests' many imports of TensorFlow takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
+# uv then trusts the certificates that the system does, as behind a proxy.
+export UV_SYSTEM_CERTS := true
 
 # The install builds the JupyterLab extension, so an edit to that installs again.
 SOURCES := pyproject.toml $(wildcard labextension/*.json labextension/src/* \
@@ -39,9 +41,9 @@ export TFALLOC_TEST_FRAMEWORKS_PYTHON ?= $(wildcard $(CURDIR)/.venv-frameworks/b
 	$(BIN)/uv venv --quiet --allow-existing --python $(FRAMEWORKS_PYTHON) $(@D)
 	$(FRAMEWORKS_PYTHON) -m pip --python $(@D)/bin/python install --quiet --no-compile --no-deps \
 		$(shell grep ^torch .ci/frameworks.txt)
-	$(BIN)/uv pip install --quiet --native-tls --python $(@D)/bin/python \
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python \
 		--requirements pyproject.toml --requirements .ci/frameworks.txt
-	$(BIN)/uv pip install --quiet --native-tls --python $(@D)/bin/python \
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python \
 		--target $(@D)/libraries --requirements .ci/libraries.txt
 	touch $@
 
@@ -56,5 +58,5 @@ CUDA := $(if $(shell command -v nvidia-smi),'tensorflow[and-cuda]')
 $(VENV)/.has-demo $(VENV)/.has-bench: export UV_COMPILE_BYTECODE := 1
 
 $(VENV)/.has-%: $(SOURCES) | $(VENV)/bin/uv
-	$(BIN)/uv pip install --native-tls --python $(BIN)/python --editable '.[$*]' $(CUDA)
+	$(BIN)/uv pip install --python $(BIN)/python --editable '.[$*]' $(CUDA)
 	touch $@

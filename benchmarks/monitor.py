@@ -41,6 +41,25 @@ for _ in range(12):
     sample()
 print(100 * (time.process_time() - cpu) / (time.monotonic() - wall))
 """
+# Each entry is another process's: it has a descriptor of its own, and a use that it has measured.
+TABLE = """
+import resource, statistics, timeit
+from tfalloc_magic.gpus import locks, reservations as r
+resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+cards = r.survey()[0].cards
+entries = [
+    r.Reservation(n, cards[n % 8].uuid, 1 << 30, user=f"user{n}", container=n) for n in range(500)
+]
+kept = [locks.Record(r._encode(entry), 0) for entry in entries]
+def read(forget):
+    for record in kept:
+        record.set_gauge(r._gauge(1 << 29, 0))
+    if forget:
+        locks._bodies.clear(), r._decode.cache_clear()
+    return timeit.timeit(r.survey, number=1)
+assert len(r.survey()[1]) == 500
+print(1000 * statistics.median(read({forget}) for _ in range(15)))
+"""
 # A GPU with nobody on it would flatter every tool.
 OCCUPY = """
 import ctypes, sys
@@ -106,6 +125,14 @@ def crowded(gpus: int, processes: int) -> float:
         return figure(OURS + LATENCY, env)
 
 
+def reading_the_table() -> Row:
+    """Returns the time to read 500 reservations, beside that of a process's first reading."""
+    with simulated(8) as env:
+        again, first = (figure(TABLE.replace("{forget}", str(n)), env) for n in (False, True))
+    what = "Reading a table of 500 reservations"
+    return Row(what, again, first, "the first reading", "ms", "under 10 ms", again < 10)
+
+
 def measure() -> list[Row]:
     """Returns the table's rows: on real GPUs if there are any, and on simulated ones."""
     rows: list[Row] = []
@@ -125,4 +152,5 @@ def measure() -> list[Row]:
     return [
         *rows,
         Row(what, large, small, baseline, "ms", "linear: about 10x", large <= 12 * small),
+        reading_the_table(),
     ]

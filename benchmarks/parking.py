@@ -29,9 +29,9 @@ class Exchange:
     """One cell's exchange: `go` and `come_back` are what transferring its values costs."""
 
     def __init__(self, kernel, source):
-        from tfalloc_magic.frameworks.lifecycle import register
-        from tfalloc_magic.transfer.sync.link import KernelLink
-        from tfalloc_magic.transfer.sync.worker_link import WorkerLink
+        from tfalloc_magic.isolation.frameworks.lifecycle import register
+        from tfalloc_magic.isolation.transfer.link import KernelLink
+        from tfalloc_magic.isolation.transfer.worker_link import WorkerLink
 
         register()
         self.source = source
@@ -118,7 +118,7 @@ def data():
     """Times large arrays and many variables."""
     import numpy as np
 
-    from tfalloc_magic.transfer.wire.payload import new_fd
+    from tfalloc_magic.system.syscalls import new_fd
 
     array = np.ones(2**30, "u1")
 

@@ -1,57 +1,98 @@
-"""ResNet50 in a suspended kernel and in a new worker, beside an ordinary kernel.
+"""Eight PyTorch notebooks take turns on one GPU, and a TensorFlow notebook suspends.
 
-It needs a real GPU, and gives no rows without one.
+All train ResNet50 at batch 256. It needs a real GPU of 80 GB, and gives no rows without one.
 """
 
 from __future__ import annotations
 
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import pairwise
 
 import psutil
 
 from benchmarks.cells import ON_GPU
 from benchmarks.table import Row
 from benchmarks.timing import notebook, seconds
-from tests.support.kernels import Kernel, isolated
-from tfalloc_magic.gpus.checkpoint import Checkpointer
-from tfalloc_magic.suspension.threads import wake_guarded
+from tests.support.kernels import Kernel
+from tfalloc_magic.system.units import GIB
 
-SHARE = "%tfalloc mem=12GB"
-BUILD = """
+NOTEBOOKS = 8
+TORCH_SHARE = "%tfalloc gpu=0 frac=0.51 suspend=2m wait=10m\n"
+TORCH_BUILD = """
+import time, torch
+from torch import nn
+torch.manual_seed(0)
+torch.backends.cudnn.deterministic = True
+
+def conv(a, b, size=1, stride=1):
+    return nn.Sequential(nn.Conv2d(a, b, size, stride, size // 2, bias=False), nn.BatchNorm2d(b))
+
+class Bottleneck(nn.Module):
+    def __init__(self, a, b, stride):
+        super().__init__()
+        self.body = nn.Sequential(
+            conv(a, b), nn.ReLU(True), conv(b, b, 3, stride), nn.ReLU(True), conv(b, 4 * b)
+        )
+        self.skip = nn.Identity() if a == 4 * b else conv(a, 4 * b, 1, stride)
+
+    def forward(self, x):
+        return (self.body(x) + self.skip(x)).relu_()
+
+layers, channels = [conv(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
+for width, blocks in (64, 3), (128, 4), (256, 6), (512, 3):
+    for block in range(blocks):
+        layers.append(Bottleneck(channels, width, 1 if block or width == 64 else 2))
+        channels = 4 * width
+body, head = nn.Sequential(*layers), nn.Linear(2048, 1000)
+model = nn.ModuleList([body, head])
+optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+losses = []
+
+def step():
+    x, y = torch.rand(256, 3, 224, 224, device="cuda"), torch.arange(256, device="cuda")
+    loss = nn.functional.cross_entropy(head(body(x).mean((2, 3))), y)
+    optimizer.zero_grad(); loss.backward(); optimizer.step()
+    return loss.item()
+"""
+TORCH_START = "model.cuda(); losses.append(step())"
+TORCH_TURN = """
+torch.cuda.synchronize()
+began = time.time(); losses += [step(), step()]; ended = time.time()
+"""
+TORCH_CACHE = "torch.cuda.memory_reserved()"
+
+TENSORFLOW_SHARE = "%tfalloc gpu=0 frac=0.42 suspend=1h wait=10m\n"
+TENSORFLOW_BUILD = """
 import numpy as np
 from tensorflow import keras
-keras.utils.set_random_seed(0)
-x, y = np.random.rand(64, 224, 224, 3).astype("float32"), np.random.randint(1000, size=64)
+x, y = np.random.rand(256, 224, 224, 3).astype("float32"), np.arange(256)
 model = keras.applications.ResNet50(weights=None)
 model.compile("sgd", "sparse_categorical_crossentropy")
+def fit(batch): model.fit(x[:batch], y[:batch], batch_size=batch, verbose=0)
 """
-FIT = "history = model.fit(x, y, epochs={}, verbose=0)"
-ONE_FIT = FIT.format(1)
-PREDICT = "classes = model.predict(x, verbose=0)"
 
 
-def _bare_resume(kernel: Kernel) -> float:
-    """Times Restore and Unlock alone. Without the fault guard, TensorFlow could crash."""
-    driver = Checkpointer(kernel.pid)
-    kernel.ok("from tfalloc_magic.suspension import fault_guard; fault_guard.install()")
-    driver.do("Lock")
-    driver.do("Checkpoint")
-    took = seconds(lambda: (driver.do("Restore"), driver.do("Unlock")))
-    wake_guarded(kernel.pid)
-    kernel.ok("fault_guard.remove()")
-    return took
+def _run(kernel: Kernel, *cells: str) -> None:
+    for cell in cells:
+        kernel.ok(cell, timeout=600)
 
 
-def _after_suspension(kernel: Kernel, cell: str) -> float:
-    kernel.ok("%tfalloc suspend")
-    return seconds(lambda: kernel.ok(cell))
+def _family(kernel: Kernel) -> list[psutil.Process]:
+    root = psutil.Process(kernel.pid)
+    return [root, *root.children(recursive=True)]
 
 
-def _idle_cpu(kernels: list[Kernel], span: float = 10) -> list[float]:
-    """Returns the percent of a core that each kernel uses, with all of its child processes."""
-    roots = [psutil.Process(kernel.pid) for kernel in kernels]
-    families = [[root, *root.children(recursive=True)] for root in roots]
+def _host_memory(*kernels: Kernel) -> float:
+    """Returns the GiB that these kernels and their helpers hold. A shared page counts once."""
+    return sum(p.memory_full_info().pss for kernel in kernels for p in _family(kernel)) / GIB
+
+
+def _idle_cpu(kernels: list[Kernel], span: float = 5) -> list[float]:
+    """Returns the percent of a core that each kernel uses, with its helpers."""
+    families = list(map(_family, kernels))
 
     def used() -> list[float]:
         return [sum(sum(process.cpu_times()[:2]) for process in family) for family in families]
@@ -61,63 +102,80 @@ def _idle_cpu(kernels: list[Kernel], span: float = 10) -> list[float]:
     return [100 * (end - start) / span for start, end in zip(before, used(), strict=True)]
 
 
-def _take_turns(runs: int, *actions) -> list[float]:
-    """Returns the median of each action's times. A drift in the machine falls on all alike."""
-    times = [[action() for action in actions] for _ in range(runs)]
-    return [statistics.median(column) for column in zip(*times, strict=True)]
+def _tensorflow_rows(kernel: Kernel) -> list[Row]:
+    """Suspends straight after a large `fit`, with the cache still full."""
+    runs = []
+    for _ in range(3):
+        _run(kernel, "fit(256)")
+        warm, running = seconds(lambda: _run(kernel, "fit(32)")), _host_memory(kernel)
+        suspending = seconds(lambda: _run(kernel, "%tfalloc suspend"))
+        suspended = _host_memory(kernel)
+        runs.append(
+            (warm, running, suspending, suspended, seconds(lambda: _run(kernel, "fit(32)")))
+        )
+    warm, running, suspending, suspended, fit = map(statistics.median, zip(*runs, strict=True))
+    _run(kernel, "%tfalloc suspend")
+    return [
+        Row("TensorFlow, suspending after batch 256", suspending, warm, "a small `fit`"),
+        Row("Its host memory while suspended", suspended, running, "while running", "GiB"),
+        Row("Its small `fit`, with resuming", fit, warm, "without", "s", "3 s", fit < 3),
+    ]
 
 
 def measure() -> list[Row]:
     if not ON_GPU:
         return []
-    with notebook() as ours, notebook() as plain, notebook() as workers:
-        ours.ok(f"{SHARE} suspend=1h")
-        plain.ok(SHARE)
-        workers.ok(SHARE)
-        for first in (BUILD + ONE_FIT, PREDICT):
-            started = [(ours, first), (plain, first), (workers, isolated(first))]
-            for kernel, cell in [(kernel, kernel.start(code)) for kernel, code in started]:
-                assert kernel.finish(cell, timeout=600).reply["status"] == "ok", cell.text
-        worker_fit = seconds(lambda: workers.isolated(ONE_FIT, timeout=600))
-        worker_predict = seconds(lambda: workers.isolated(PREDICT, timeout=600))
-        predict = _after_suspension(ours, PREDICT)
-        plain_predict = seconds(lambda: plain.ok(PREDICT))
-        fit, plain_fit, resume, bare = _take_turns(
-            3,
-            lambda: _after_suspension(ours, ONE_FIT),
-            lambda: seconds(lambda: plain.ok(ONE_FIT)),
-            lambda: _after_suspension(ours, "%tfalloc resume"),
-            lambda: _bare_resume(ours),
+    with ExitStack() as stack, ThreadPoolExecutor(NOTEBOOKS + 1) as pool:
+        plain, tensorflow, *kernels = pool.map(
+            lambda load: stack.enter_context(notebook(load)), [False] + [True] * (NOTEBOOKS + 1)
         )
-        training, plain_training = _take_turns(
-            9,
-            lambda: seconds(lambda: ours.ok(FIT.format(10))),
-            lambda: seconds(lambda: plain.ok(FIT.format(10))),
-        )
-        suspend = seconds(lambda: ours.ok("%tfalloc suspend"))
-        cpu, plain_cpu = _idle_cpu([ours, plain])
-    kept = "an ordinary kernel"
+        # Compiling takes long, so it goes on beside the first round, which is not timed.
+        build = TENSORFLOW_SHARE, TENSORFLOW_BUILD, "fit(256)", "fit(32)", "%tfalloc suspend"
+        compiled = pool.submit(_run, tensorflow, *build)
+        building = [pool.submit(_run, kernel, TORCH_BUILD) for kernel in kernels]
+        _run(plain, TORCH_BUILD, TORCH_START, TORCH_TURN)
+        expected, cache = plain.eval("losses"), plain.eval(TORCH_CACHE) / GIB
+        cell = plain.eval("ended - began")
+        _run(plain, "torch.cuda.empty_cache()")
+        for future in building:
+            future.result()
+        list(pool.map(lambda kernel: _run(kernel, TORCH_SHARE + TORCH_START), kernels))
+        compiled.result()
+
+        list(pool.map(lambda kernel: _run(kernel, TORCH_TURN), kernels))
+        turns = sorted(kernel.eval("(began, ended)") for kernel in kernels)
+        gaps = [began - ended for (_, ended), (began, _) in pairwise(turns)]
+        same = sum(kernel.eval("losses") == expected for kernel in kernels)
+        for kernel in kernels:
+            _run(kernel, "%tfalloc suspend")
+        host, untrimmed = _host_memory(*kernels), NOTEBOOKS * (_host_memory(plain) + cache)
+        tensorflow_rows = _tensorflow_rows(tensorflow)
+        idle, *others = _idle_cpu([plain, tensorflow, *kernels])
+    gap, worst, cpu = statistics.median(gaps), max(gaps), statistics.mean(others)
+    ordinary, took_turns = "an ordinary kernel", min(gaps) > 0
     return [
-        Row("Second `fit`, with resuming", fit, plain_fit, kept, "s", "3 s", fit < 3),
-        Row("Second `fit`, new worker", worker_fit, plain_fit, kept, "s", "12 s", worker_fit <= 12),
-        Row("Second `predict`, with resuming", predict, plain_predict, kept),
         Row(
-            "Second `predict`, new worker",
-            worker_predict,
-            plain_predict,
-            kept,
-            goal="4 s",
-            met=worker_predict <= 4,
+            f"Notebooks with {ordinary}'s losses",
+            same,
+            NOTEBOOKS,
+            "of",
+            "",
+            "all",
+            same == NOTEBOOKS,
         ),
-        Row("Resuming", resume, bare, "the driver's calls", "s", "1.15x", resume <= 1.15 * bare),
-        Row("Suspending", suspend, resume, "resuming"),
         Row(
-            "`fit` with `suspend` set",
-            training,
-            plain_training,
-            "without",
-            goal="within 2%",
-            met=training <= 1.02 * plain_training,
+            "Hand-over between two of them", gap, cell, "a cell", "s", "3 s", took_turns and gap < 3
         ),
-        Row("CPU while suspended", cpu, plain_cpu, "an idle kernel", "%", "under 1%", cpu < 1),
+        Row("The slowest hand-over", worst, cell, "a cell", "s", "3 s", worst < 3),
+        Row(
+            "Their host memory, all suspended",
+            host,
+            untrimmed,
+            "untrimmed",
+            "GiB",
+            "40 GiB",
+            host < 40,
+        ),
+        Row("CPU while suspended", cpu, idle, ordinary, "%", "under 1%", cpu < 1),
+        *tensorflow_rows,
     ]

@@ -15,14 +15,17 @@ from tests.support.needs import need, real_gpu
 from tests.support.simulator import Machine
 
 GROUPS = [
-    "tests/workers/launchers/slurm/",
+    "tests/isolation/slurm/",
     "tests/test_installs.py",
-    "tests/workers/",
-    "tests/ipython/",
-    "tests/frameworks/others/",
-    "tests/frameworks/",
+    "tests/isolation/workers/",
+    "tests/isolation/cells/",
+    "tests/isolation/frameworks/others/",
+    "tests/isolation/frameworks/",
+    "tests/notebook/",
     "tests/shares/",
-    "tests/transfer/",
+    "tests/isolation/values/",
+    "tests/isolation/state/",
+    "tests/isolation/transfer/",
     "tests/labextension/",
     "tests/test_notebooks.py",
 ]

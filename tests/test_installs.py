@@ -120,7 +120,7 @@ def test_an_install_runs_the_tour_and_shows_the_sidebar(from_git, tmp_path):
         with chromium() as browser:
             lab = Tab(browser, server)
             lab.show_sidebar()
-            expect(lab.sidebar.locator(".tfa-place").first).to_contain_text("free")
+            expect(lab.sidebar.locator(".tfa-place").first).to_contain_text("iB")
             lab.open("tour.ipynb")
             lab.command("notebook:run-all-cells")
             outputs = lab.page.evaluate(

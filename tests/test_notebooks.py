@@ -21,12 +21,6 @@ def test_the_tour(tmp_path):
     check_the_tour(execute("tour", tmp_path))
 
 
-def test_models(tmp_path):
-    text, _ = text_and_images(execute("models", tmp_path))
-    for line in ("Trainable weights: 4", "Gradient: 6.0", "Steps since unfreezing: 64"):
-        assert line in text
-
-
 def test_shared_server(tmp_path):
     text, _ = text_and_images(execute("shared-server", tmp_path))
     assert "step 99" in text and "step 94" not in text and "Lines in the log: 5" in text

@@ -21,7 +21,7 @@ CAP = "from tfalloc_magic.shares.process import this_process as p; print(p.plan.
 def reservations(machine):
     source = """
         from tfalloc_magic.gpus import registry
-        tell([(r.pid, r.size >> 20) for r in registry.read()[1]])
+        tell([(r.pid, r.size >> 20) for r in registry.read(registry.Reservation)])
     """
     return run(source, machine.env).told[0]
 

@@ -93,7 +93,8 @@ def test_an_error_shows_the_workers_lines(notebook):
     notebook.ok("@isolated\ndef bad():\n    return open('/no/such/file')")
     result = notebook.fails("bad()")
     assert result.reply["ename"] == "FileNotFoundError"
-    assert "return open(" in result.error
+    assert "return open(" in result.error and "tfalloc_magic/" not in result.error
+    assert "tfalloc_magic/" not in notebook.fails("Executor(1).submit(bad).result()").error
 
 
 def test_an_isolated_cell_can_call_an_isolated_function(notebook):
@@ -136,6 +137,66 @@ def test_each_task_has_its_own_worker_output_and_random_numbers(notebook):
     assert notebook.eval("[f.output for f in futures]") == [f"trial {n}\n" for n in range(4)]
     assert result.stdout == ""
     assert result.displays[-1]["text/plain"].startswith("4 of 4 tasks")
+
+
+def test_a_task_sees_its_values_as_they_were_at_submit(notebook):
+    notebook.ok("""
+        import numpy as np, psutil
+        data, config, futures = np.zeros((1 << 18, 3))[:, :2], {}, []
+        def trial(config, gate):
+            while not os.path.exists(gate): time.sleep(0.01)
+            return config["lr"], lr, int(data[-1, 1])
+        executor = Executor(1)
+        for lr in (1, 2, 3, 4):
+            config["lr"], data[-1, 1] = lr, lr > 3
+            futures.append(executor.submit(trial, config, "gate-of-submit"))
+        maps = [line.split()[4] for line in open("/proc/self/maps") if "memfd:tfalloc" in line]
+        pathlib.Path("gate-of-submit").touch()
+    """)
+    results = notebook.eval("[future.result() for future in futures]")
+    assert results == [(1, 1, 0), (2, 2, 0), (3, 3, 0), (4, 4, 1)]
+    assert len(set(notebook.eval("maps"))) == 2
+
+
+def test_a_long_queue_of_large_arguments_needs_few_descriptors(notebook):
+    notebook.ok("""
+        import numpy as np
+        def last(array, gate):
+            while not os.path.exists(gate): time.sleep(0.01)
+            return int(array[-1])
+        executor, before = Executor(1), len(os.listdir("/proc/self/fd"))
+        arrays = (np.full(1 << 20, n, "u1") for n in range(60))
+        futures = [executor.submit(last, array, "gate-of-queue") for array in arrays]
+        added = len(os.listdir("/proc/self/fd")) - before
+        for future in futures[3:]: future.cancel()
+        pathlib.Path("gate-of-queue").touch()
+    """)
+    assert notebook.eval("[future.result() for future in futures[:3]]") == [0, 1, 2]
+    assert notebook.eval("added") < 30
+
+
+@pytest.mark.parametrize("short", ["worker", "caller"])
+def test_a_result_that_does_not_fit_costs_only_its_largest_part(notebook, short):
+    notebook.ok("""
+        import numpy as np, psutil, resource
+        @isolated
+        def train(short):
+            if short == "worker":
+                resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, -1))
+            else:
+                room = psutil.Process(caller).memory_info().vms + (100 << 20)
+                resource.prlimit(caller, resource.RLIMIT_AS, (room, -1))
+            return {"score": 0.5, "weights": np.zeros(200 << 20, "u1")}
+        caller = os.getpid()
+    """)
+    try:
+        result = notebook.ok(f"result = train({short!r})")
+    finally:
+        psutil.Process(notebook.pid).rlimit(psutil.RLIMIT_AS, (-1, -1))
+    assert f"ndarray in the result did not come back: the {short} " in result.stderr
+    assert notebook.eval("result['score']") == 0.5
+    error = notebook.fails("result['weights'].sum()")
+    assert error.reply["ename"] == "TravelError" and "within the function" in error.error
 
 
 def test_no_more_workers_run_than_ulimit_allows(notebook):
@@ -244,3 +305,19 @@ def test_tasks_pack_onto_the_gpus_and_queue_for_room(new_machine, tmp_path):
         most[gpu] = max(most.get(gpu, 0), at_once)
     assert len(runs) == 6 and sorted(most.values()) == [1, 2]
     assert machine.usage(0) == machine.usage(1) == {}
+
+
+RELEASED_PICKLE = (
+    b"\x80\x04\x95s\x00\x00\x00\x00\x00\x00\x00]\x94(\x8c\x13tfalloc_magic.tasks\x94\x8c\t_Isolated"
+    b"\x94\x93\x94\x8c\x05posix\x94\x8c\x06getpid\x94\x93\x94\x8c\x14gpu=none timeout=90s\x94\x86"
+    b"\x94R\x94h\x03\x8c\x08builtins\x94\x8c\x03abs\x94\x93\x94\x8c\x00\x94\x86\x94R\x94e."
+)
+"""Release 0.1.0's pickle of `[isolated(os.getpid, gpu="none", timeout=90), isolated(abs)]`."""
+
+
+@pytest.mark.core
+def test_a_released_pickle_of_an_isolated_function_opens_and_runs(notebook):
+    notebook.ok(f"import pickle; getpid, absolute = pickle.loads({RELEASED_PICKLE!r})")
+    assert notebook.eval("(getpid() != os.getpid(), absolute(-3))") == (True, 3)
+    assert notebook.eval("getpid.__name__") == "getpid"
+    assert b"gpu=none timeout=90s" in notebook.eval("pickle.dumps(getpid)")

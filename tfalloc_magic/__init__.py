@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tfalloc_magic.errors import TfallocError
-from tfalloc_magic.platforms import IS_LINUX
+from tfalloc_magic.system.platforms import IS_LINUX
 
 if TYPE_CHECKING:
     from tfalloc_magic.api import allocate, current, get_gpu_objects
@@ -26,8 +26,8 @@ __all__ = [
     "snapshot",
 ]
 
-_TASKS = ".tasks" if IS_LINUX else ".portable.tasks"
-_MAGICS = ".ipython.magics" if IS_LINUX else ".portable.magics"
+_TASKS = ".tasks" if IS_LINUX else ".isolation.portable"
+_MAGICS = ".notebook.magics" if IS_LINUX else ".notebook.portable"
 _HOMES = {
     "Executor": _TASKS,
     "allocate": ".api",

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
 
-from tfalloc_magic import platforms
 from tfalloc_magic.errors import NoSuchCardError
 from tfalloc_magic.settings import Scope, from_keywords
-from tfalloc_magic.shares.gpu_choice import given_cards, why_no_gpu
 from tfalloc_magic.shares.machine import read_machine
-from tfalloc_magic.units import MIB
+from tfalloc_magic.shares.planner import given_cards, why_no_gpu
+from tfalloc_magic.system import platforms
+from tfalloc_magic.system.notices import say
+from tfalloc_magic.system.units import MIB
 
 
 def allocate(gpu: object = None, percentage: object = None, **settings: object) -> None:
@@ -30,11 +31,15 @@ def allocate(gpu: object = None, percentage: object = None, **settings: object) 
         platforms.say_limits()
         return
     # Late, since these need Linux and the rest of this module does not.
-    from tfalloc_magic.frameworks import lifecycle
-    from tfalloc_magic.shares.process import this_process
+    from tfalloc_magic.shares import memory
+    from tfalloc_magic.shares.process import Layer, this_process
 
-    lifecycle.register()
-    this_process.allocate(asked)
+    memory.register()
+    summary, notices = this_process.apply(Layer("user", asked, is_strict=True))
+    if (plan := this_process.plan) and plan.note and plan.note in summary:
+        say(summary)
+    for notice in notices:
+        say(notice)
 
 
 @dataclass(frozen=True)

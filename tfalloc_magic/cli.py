@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 
 from tfalloc_magic.errors import SettingsError, TfallocError
-from tfalloc_magic.platforms import IS_LINUX
 from tfalloc_magic.settings import KEYS, Scope, from_arguments
+from tfalloc_magic.system.platforms import IS_LINUX
 
 _RUN_USAGE = "tfalloc run [SETTINGS] -- (SCRIPT.py | -m MODULE | COMMAND) [ARGUMENTS]"
 
@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument(
         "--by-user", action="store_true", help="show what each user holds, and how much is idle"
     )
+    status.add_argument("--prometheus", action="store_true", help="print metrics, by GPU and user")
     commands.add_parser("run", help="run a script within a share of a GPU")
     commands.add_parser("doctor", help="find out why TensorFlow does not see the GPU")
     return parser
@@ -80,9 +81,16 @@ def _dispatch(arguments: list[str]) -> int:
     if options.command != "status":
         parser.print_help()
         return 0
-    from tfalloc_magic.monitor.terminal import status
+    from tfalloc_magic.monitor.terminal import samples, status
 
-    return status(options.watch, options.json, options.by_user)
+    if not options.prometheus:
+        return status(options.watch, options.json, options.by_user)
+    if options.watch or options.json:
+        raise SettingsError("Metrics are printed once, as text. Write tfalloc status --prometheus")
+    from tfalloc_magic.monitor.metrics import Metrics
+
+    sys.stdout.buffer.write(Metrics(next(samples(watch=False))).text())
+    return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -10,19 +10,22 @@ from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from tfalloc_magic.errors import SettingsError
-from tfalloc_magic.frameworks import lifecycle
-from tfalloc_magic.frontend import running_shell
+from tfalloc_magic.isolation.calls import Call, run_call
+from tfalloc_magic.isolation.frameworks import lifecycle
+from tfalloc_magic.isolation.slurm.request import workers_at_once
+from tfalloc_magic.isolation.sweep import Sweep, cancel_sweeps
+from tfalloc_magic.isolation.transfer.calls import pack_call
+from tfalloc_magic.isolation.workers import process
+from tfalloc_magic.isolation.workers.console import Console
+from tfalloc_magic.isolation.workers.interrupts import Interrupts
+from tfalloc_magic.isolation.workers.protocol import CellContext
+from tfalloc_magic.isolation.workers.shell_state import KernelShellState
 from tfalloc_magic.settings import Scope, Settings, from_keywords, parse
+from tfalloc_magic.shares.defaults import refuse_unworkable
 from tfalloc_magic.shares.limits import workers_that_fit
 from tfalloc_magic.shares.process import this_process
-from tfalloc_magic.workers.calls import Call, run_call
-from tfalloc_magic.workers.console import Console
-from tfalloc_magic.workers.interrupts import Interrupts
-from tfalloc_magic.workers.launchers.slurm.request import workers_at_once
-from tfalloc_magic.workers.message_parts import CellContext
-from tfalloc_magic.workers.process import running
-from tfalloc_magic.workers.shell_state import KernelShellState
-from tfalloc_magic.workers.sweep import Sweep, cancel_sweeps
+from tfalloc_magic.system.frontend import running_shell
+from tfalloc_magic.system.tracker import Request, tracker
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,15 +51,17 @@ class _Isolated(Generic[P, R]):
         self._function, self._words = function, words
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if running.function is self._function:  # It calls itself, and is isolated already.
+        __tracebackhide__ = True
+        if process.called_function is self._function:  # It calls itself, and is isolated already.
             return self._function(*args, **kwargs)
         settings = parse(self._words).over(this_process.in_force())
         context, kind = CellContext(), Console
         if shell := running_shell():
-            from tfalloc_magic.ipython.relay import Relay  # A script needs no IPython.
+            from tfalloc_magic.isolation.cells.relay import Relay  # A script needs no IPython.
 
             context, kind = KernelShellState(shell).context("", autoreload=False), Relay
-        call = Call(self._function, args, kwargs, settings, context)
+        pack = functools.partial(pack_call, self._function, args, kwargs)
+        call = Call(self._function, pack, settings, context)
         with Interrupts().counting() as interrupts, closing(kind(settings, interrupts)) as listener:
             result: R = run_call(call, listener, interrupts)
         return result
@@ -99,7 +104,8 @@ class Executor(concurrent.futures.Executor):
     """
 
     def __init__(self, max_workers: int | None = None, **settings: object) -> None:
-        given = _read(settings, "Executor").over(this_process.in_force())
+        given = _read(settings, "Executor").over(this_process.in_force()).settled()
+        refuse_unworkable(given)
         cores = len(os.sched_getaffinity(0))
         if max_workers is None:
             max_workers = (
@@ -126,13 +132,16 @@ class Executor(concurrent.futures.Executor):
     def submit(
         self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> concurrent.futures.Future[R]:
-        """Queues a call. The settings of an `@isolated` function outrank the executor's."""
+        """Queues a call, with its arguments and globals as they are now.
+
+        The settings of an `@isolated` function outrank the executor's.
+        """
         settings = self._settings
         if isinstance(fn, _Isolated):
             settings, fn = parse(fn._words).over(settings), fn._function
         shell = running_shell()
         context = CellContext(shell.displayhook.prompt_count if shell else 0)
-        return self._sweep.add(Call(fn, args, kwargs, settings, context))
+        return self._sweep.add(fn, args, kwargs, settings, context)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more tasks. `cancel_futures` also stops those that are running."""
@@ -146,12 +155,14 @@ class Executor(concurrent.futures.Executor):
         self.shutdown(cancel_futures=kind is not None and issubclass(kind, KeyboardInterrupt))
 
 
-def _after_cell(result: Any) -> None:
-    if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
+def _after_request(request: Request) -> None:
+    if isinstance(request.error, KeyboardInterrupt):
         cancel_sweeps()
 
 
+@functools.cache
 def _cancel_on_interrupted_cell() -> None:
     """Watches for an interrupt in `wait` or `as_completed`, which no code of ours would see."""
-    if (shell := running_shell()) and _after_cell not in shell.events.callbacks["post_run_cell"]:
-        shell.events.register("post_run_cell", _after_cell)
+    if shell := running_shell():
+        tracker.attach(shell)
+        tracker.listen(end=_after_request)

@@ -59,7 +59,7 @@ class Runner:
         folder.mkdir(parents=True)
         client = NotebookClient(notebook, kernel_name="python3", allow_errors=True, timeout=None)
         log = (self._folder / f"{name}.{way}.log").open("w")
-        environment = {**os.environ, "PYTHONPATH": self._path, "PYTHONHASHSEED": "0"}
+        environment = {**os.environ, "PYTHONPATH": self._path}
         try:
             with log:
                 client.execute(cwd=str(folder), env=environment, stdout=log, stderr=log)

@@ -16,9 +16,9 @@ export interface IProgress {
 
 const DONE_SHOWN_MS = 10000;
 /** The actions that can lose nothing, so that the server need not be asked first. */
-const HARMLESS = ['suspend', 'give-up'];
+const HARMLESS = ['trim', 'suspend', 'resume', 'give-up'];
 /** The actions that stay on offer while another is under way, since that one may be stuck. */
-const FORCEFUL = ['stop', 'shutdown'];
+const FORCEFUL = ['interrupt', 'stop', 'shutdown'];
 
 export class Actions {
   /** The clicks that are still on show, by the owner's key. */
@@ -29,7 +29,7 @@ export class Actions {
 
   constructor(
     private readonly app: JupyterFrontEnd,
-    private readonly monitor: Monitor
+    readonly monitor: Monitor
   ) {}
 
   /** Opens a notebook or a console. */

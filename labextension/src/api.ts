@@ -1,9 +1,9 @@
-/** Calls the server's routes, which docs/monitor.md describes. */
+/** Calls the server's routes, which docs/reference.md describes. */
 
 import { URLExt } from '@jupyterlab/coreutils';
 import { ServerConnection } from '@jupyterlab/services';
 
-import { IButton, IDialog, ISnapshot } from './view';
+import { IButton, IDialog, IProcess, ISnapshot, IVariables } from './view';
 
 /** Longer than the server waits for the driver, so that its own explanation arrives first. */
 const TIMEOUT_MS = 15000;
@@ -13,12 +13,12 @@ export class Api {
   constructor(private readonly settings: ServerConnection.ISettings) {}
 
   async snapshot(): Promise<ISnapshot> {
-    const snapshot: ISnapshot = await (await this.request('snapshot', {})).json();
-    // After an upgrade, a server that is still running serves the new sidebar with its old routes.
-    if (!snapshot.view?.users) {
-      throw new Error('The server extension is older than the sidebar. Restart Jupyter.');
-    }
-    return snapshot;
+    return (await this.request('snapshot', {})).json();
+  }
+
+  /** Asks a notebook's kernel which of its variables hold the most GPU memory. */
+  async variables(process: IProcess): Promise<IVariables> {
+    return (await this.post('variables', process)).json();
   }
 
   /** Returns the dialog that must come before an action, or null if that would lose nothing. */

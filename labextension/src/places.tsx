@@ -1,58 +1,29 @@
-/** Draws a GPU, or the host's memory: its bar, its history and its sensors. */
+/** Draws a GPU, or the host's memory: one line with its room, which opens to show the rest. */
 
 import * as React from 'react';
 
 import { ITimedSample } from './monitor';
-import { Text } from './text';
+import { Bar, Fold } from './parts';
 import { IPlace, ISample } from './view';
 
 export function Place({ place, samples }: { place: IPlace; samples: ITimedSample[] }): JSX.Element {
-  const { name, used, total, free, sensors } = place;
+  const summary = (
+    <div className="tfa-line">
+      <span className="tfa-label">{place.label}</span>
+      <Bar segments={place.segments} />
+      <span className="tfa-room">{place.room}</span>
+    </div>
+  );
   return (
     <li className="tfa-place" aria-label={place.label}>
-      <div className="tfa-line" title={name.tooltip ?? undefined}>
-        <span className="tfa-badge">{place.label}</span>
-        <span className="tfa-grow tfa-clip">{name.text}</span>
-      </div>
-      {place.error ? (
-        <p className="tfa-error">{place.error}</p>
-      ) : (
-        <>
-          <div className="tfa-line tfa-wrap" title={used.tooltip ?? undefined}>
-            <span className="tfa-used">{used.text}</span>
-            <span className="tfa-grow tfa-muted">{total && `of ${total}`}</span>
-            {free && <span className="tfa-muted">{free} free</span>}
-          </div>
-          <Bar place={place} />
-          <History samples={samples} />
-          {sensors && (
-            <div className="tfa-line tfa-muted tfa-sensors">
-              <Text className="tfa-grow" of={sensors.load}>
-                <span className="tfa-key" />
-              </Text>
-              <Text of={sensors.temperature} />
-              <Text of={sensors.power} />
-            </div>
-          )}
-        </>
-      )}
+      <Fold summary={summary}>
+        {place.details.map((line, index) => (
+          <p key={index}>{line}</p>
+        ))}
+        <History samples={samples} />
+      </Fold>
+      {place.error && <p className="tfa-is-lost tfa-indented">{place.error}</p>}
     </li>
-  );
-}
-
-/** The bar that divides the memory among its holders. */
-function Bar({ place: { used, total, segments } }: { place: IPlace }): JSX.Element {
-  return (
-    <div className="tfa-bar" role="img" aria-label={`${used.text} of ${total ?? 'n/a'} in use`}>
-      {segments.map(({ kind, percent, colour, tooltip }, index) => (
-        <span
-          key={index}
-          className={`tfa-${kind}`}
-          style={{ width: `${percent}%`, color: colour }}
-          title={tooltip}
-        />
-      ))}
-    </div>
   );
 }
 

@@ -7,14 +7,10 @@ import * as React from 'react';
 import { Actions } from './actions';
 import { gpuIcon } from './icons';
 import { Monitor } from './monitor';
-import { Owner, Unattributed, User } from './owners';
+import { Owner } from './owners';
+import { Entry } from './parts';
 import { Place } from './places';
 import { IOwner, ISnapshot } from './view';
-
-/** Beyond this many GPUs, each is drawn smaller. */
-const MAX_FULL_SIZE_PLACES = 2;
-/** Beyond this many, they would push the notebooks out of sight, so they come last. */
-const MAX_LEADING_PLACES = 4;
 
 const { compare } = new Intl.Collator(undefined, { numeric: true });
 
@@ -66,91 +62,54 @@ export class Sidebar extends ReactWidget {
     );
   }
 
-  /** Draws the places, this server's notebooks, the other owners and the notices. */
-  private renderSections(snapshot: ISnapshot): JSX.Element {
-    const { places, users } = snapshot.view;
-    const owners = [...snapshot.view.owners].sort(byName);
+  private renderSections({ cards, view }: ISnapshot): JSX.Element {
     const { history, currentKernel, problem } = this.monitor;
-    const hasGpus = snapshot.cards.length > 0;
-    const ours = owners.filter(owner => owner.kernel);
-    const others = owners.filter(owner => !owner.kernel);
-    const unattributed = places.filter(place => place.unattributed);
-    const notices = snapshot.notices.map(notice => (
-      <p className="tfa-note" key={notice}>
-        {notice}
-      </p>
-    ));
-    const draw = (owner: IOwner) => {
-      const current = owner.kernel?.id === currentKernel;
-      return <Owner key={owner.key} owner={owner} current={current} actions={this.actions} />;
-    };
-    const placesSection = (
-      <Section
-        title={hasGpus ? 'GPUs' : 'Host memory'}
-        aside={snapshot.driver && `driver ${snapshot.driver}`}
-      >
-        <ul className={places.length > MAX_FULL_SIZE_PLACES ? 'tfa-compact' : undefined}>
-          {places.map(place => (
-            <Place key={place.label} place={place} samples={history.get(place.label) ?? []} />
-          ))}
-        </ul>
-      </Section>
-    );
     return (
       <div className={problem ? 'tfa-stale' : undefined}>
-        {!hasGpus && notices}
-        {places.length <= MAX_LEADING_PLACES && placesSection}
-        <Section title="Notebooks">
-          <ul>{ours.map(draw)}</ul>
-          {!ours.length && (
-            <p className="tfa-note">
-              {hasGpus ? 'None of your notebooks is listed on a GPU.' : 'No kernel is running.'}
-            </p>
-          )}
+        <Section title={cards.length ? 'GPUs' : 'Host memory'} aside="room" open>
+          {view.places.map(place => (
+            <Place key={place.label} place={place} samples={history.get(place.label) ?? []} />
+          ))}
         </Section>
-        {others.length + unattributed.length > 0 && (
-          <Section title="Others">
-            <ul>
-              {others.map(draw)}
-              {unattributed.map(place => (
-                <Unattributed key={place.label} place={place} />
-              ))}
-            </ul>
-          </Section>
-        )}
-        {users.length > 0 && (
+        <Section title="Notebooks" aside="held" open>
+          {[...view.owners].sort(inOrder).map(owner => (
+            <Owner key={owner.key} owner={owner} current={owner.kernel?.id === currentKernel} actions={this.actions} />
+          ))}
+          {view.remarks.map(remark => (
+            <li className="tfa-note" key={remark}>
+              {remark}
+            </li>
+          ))}
+        </Section>
+        {view.users.length > 0 && (
           <Section title="Users">
-            <ul>
-              {users.map(user => (
-                <User key={user.name} user={user} />
-              ))}
-            </ul>
+            {view.users.map(user => (
+              <Entry key={user.name.text} entry={user} />
+            ))}
           </Section>
         )}
-        {places.length > MAX_LEADING_PLACES && placesSection}
-        {hasGpus && notices}
       </div>
     );
   }
 }
 
 /**
- * Orders owners by name, as the browser's language does. By size, a button could move away under
- * the pointer.
+ * Orders owners by rank, and then by name as the browser's language does. By size, a button could
+ * move away under the pointer.
  */
-function byName(a: IOwner, b: IOwner): number {
-  return compare(a.name.text, b.name.text) || compare(a.folder, b.folder) || compare(a.key, b.key);
+function inOrder(a: IOwner, b: IOwner): number {
+  return a.rank - b.rank || compare(a.name.text, b.name.text) || compare(a.origin, b.origin) || compare(a.key, b.key);
 }
 
-/** A part of the sidebar that folds away. */
-function Section(props: React.PropsWithChildren<{ title: string; aside?: string | null }>) {
+/** A list that folds away. `aside` heads the figures at the right. */
+function Section(props: React.PropsWithChildren<{ title: string; aside?: string; open?: boolean }>) {
   return (
-    <details className="tfa-section" open>
+    <details className="tfa-section" open={props.open}>
       <summary>
         <h2>{props.title}</h2>
-        <span className="tfa-clip tfa-muted">{props.aside}</span>
+        <span className="tfa-muted">{props.aside}</span>
       </summary>
-      {props.children}
+      <ul>{props.children}</ul>
     </details>
   );
 }

@@ -28,23 +28,23 @@ export interface ISample {
   load: number | null;
 }
 
+/** A stretch of a bar. */
+export interface ISegment {
+  kind: string;
+  percent: number;
+  colour: string;
+  tooltip: string;
+}
+
 /** A GPU, or the host's memory on a machine that has no GPU. */
 export interface IPlace {
   label: string;
-  name: IText;
+  /** What is neither used nor reserved. */
+  room: string;
+  segments: ISegment[];
   /** Why the GPU does not answer. */
   error: string | null;
-  used: IText;
-  total: string | null;
-  free: string | null;
-  /** The memory that is no process's, if there is enough of it to list. */
-  unattributed: string | null;
-  /** What that memory is called. */
-  remainder: string;
-  /** The bar, from left to right. */
-  segments: { kind: string; percent: number; colour: string; tooltip: string }[];
-  /** Null for the host. */
-  sensors: { load: IText; temperature: IText; power: IText } | null;
+  details: string[];
   sample: ISample;
 }
 
@@ -55,6 +55,8 @@ export interface IButton {
   process: IProcess;
   text: string;
   tooltip: string;
+  /** What it frees or takes, to stand beside it. */
+  effect: string;
   /** What to show while it is under way. */
   progress: string;
 }
@@ -66,64 +68,59 @@ export interface IDialog {
   choices: IButton[];
 }
 
-/** What one process holds, has reserved, waits for or will need to resume, on all of its GPUs. */
-export interface IHolding {
-  process: IProcess;
-  state: 'held' | 'reserved' | 'waiting' | 'suspended' | 'slurm';
-  label: IText;
-  figure: IText;
-  details: IText;
-  /** The mark of a process that holds or reserves GPU memory and does nothing. */
-  idle: IText | null;
-  /** What else there is to say, such as what a kept worker's release waits for. */
-  note: string | null;
-  /** Whether the note says that it is over its share, and so is a warning. */
-  overShare: boolean;
-  /** The time until a kept worker is released. */
-  countdown: string | null;
-  buttons: IButton[];
+/** A name with its figure, and perhaps more about it: a process, a variable or a user. */
+export interface IEntry {
+  name: IText;
+  figure: string;
+  details?: string[];
+  buttons?: IButton[];
 }
 
 /** A notebook, or another program. */
 export interface IOwner {
   key: string;
   name: IText;
-  /** A notebook's folder, or the part of it that tells the notebook from its namesakes. */
-  folder: string;
-  /** The user of anything that this server does not run. */
-  user: string | null;
-  colour: string;
-  /** Null while it only reserves, waits or is suspended. */
-  total: IText | null;
+  /** Its user, unless this server runs it, and the folders that tell it from its namesakes. */
+  origin: string;
+  /** Its one state, as a word and as it is shown. */
+  state: { kind: string; text: string };
+  /** Where it stands in the list. Those of one rank are in the order of their names. */
+  rank: number;
+  /** What it holds. Null if it is suspended, and so gets only one line. */
+  total: string | null;
+  /** Its share and its GPUs. */
+  where: string;
+  segments: ISegment[];
+  /** What shows even while the row is closed, such as whom it waits for. */
+  alerts: string[];
   /** Set only for a kernel of this server. */
   kernel: { id: string } | null;
   /** All that use that kernel. The first gives it its name. */
   sessions: ISession[];
+  /** Whom to ask for its variables, and a text that changes when they may have. */
+  variables: { process: IProcess; revision: string } | null;
   buttons: IButton[];
-  /** Whether it is a lone kernel or program, whose figure would only repeat the total. */
-  lone: boolean;
-  holdings: IHolding[];
+  processes: (IEntry & { key: string })[];
 }
 
-/** What one user has on all GPUs together. */
-export interface IUser {
-  name: string;
-  total: string;
-  details: string;
-  idle: IText | null;
+/** The answer of the variables route. */
+export interface IVariables {
+  view: IEntry[];
+  /** Why there are none. */
+  message: string | null;
 }
 
 /** The answer of the snapshot route, less the fields that are not drawn. */
 export interface ISnapshot {
   /** Seconds since the epoch, by the server's clock. */
   time: number;
-  driver: string | null;
   cards: unknown[];
-  notices: string[];
   view: {
     places: IPlace[];
     owners: IOwner[];
-    users: IUser[];
+    users: IEntry[];
+    /** The memory that is no process's, and why a figure is missing. */
+    remarks: string[];
     /** What the status bar says, by kernel id. */
     statuses: Record<string, IText>;
   };

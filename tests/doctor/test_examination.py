@@ -71,10 +71,11 @@ def test_masks(doctor, new_machine, mask, finding):
         (CPU_BUILD % (None, False), "CPU-only build"),
         (CPU_BUILD % ("13.0", True), "built for CUDA 13, and the driver supports only up to 12.5"),
         ("raise ImportError('numpy.core.multiarray failed')", "NumPy or protobuf"),
+        ("len._tf_api_names = ()", "pip install 'numpy<2.6'"),
         ("import os; os.kill(os.getpid(), 4)", "AVX"),
         ("", "which is not TensorFlow"),
     ],
-    ids=["cpu", "cuda", "numpy", "avx", "impostor"],
+    ids=["cpu", "cuda", "numpy", "new numpy", "avx", "impostor"],
 )
 def test_builds(doctor, new_machine, package, finding):
     assert finding in doctor(new_machine().env, package=package)
@@ -91,3 +92,15 @@ def test_another_environment_and_a_disabled_extension(doctor, new_machine, tmp_p
     report = doctor(new_machine().env, "python=env", enabled=False)
     assert f"{tmp_path}/env/bin/python -m pip install 'tensorflow[and-cuda]'" in report
     assert "jupyter server extension enable tfalloc_magic" in report
+
+
+@pytest.mark.parametrize("loads", [True, False])
+def test_the_defaults_and_whether_kernels_follow_them(doctor, new_machine, tmp_path, loads):
+    (profile := tmp_path / "ipython/profile_default").mkdir(parents=True)
+    line = 'c.InteractiveShellApp.extensions.append("tfalloc_magic")'
+    (profile / "ipython_kernel_config.py").write_text(line * loads)
+    env = new_machine(TFALLOC_DEFAULTS="mem=4GB suspend=5m", IPYTHONDIR=profile.parent).env
+    report = doctor(env, package="")
+    assert "Defaults: mem=4GiB suspend=5m (TFALLOC_DEFAULTS)" in report
+    assert ("Kernels load the extension" in report) == loads == (line not in report)
+    assert ("PROBLEM  Kernels do not load the extension" in report) != loads

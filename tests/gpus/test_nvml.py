@@ -2,9 +2,7 @@ import pytest
 
 from tests.gpusim.driver import NO_PERMISSION, Driver, holder, slice_id, uuid
 from tests.support.probe import Probe
-from tfalloc_magic.units import GIB, MIB
-
-pytestmark = pytest.mark.core
+from tfalloc_magic.system.units import GIB, MIB
 
 FUNCTION_NOT_FOUND = 13
 
@@ -31,6 +29,11 @@ def test_a_gpu_has_its_memory_sensors_and_processes(machine, driver, probe):
     assert (card.utilization, card.temperature, card.power, card.power_limit) == (80, 70, 210, 250)
     held = [(process.pid, process.memory) for process in card.processes]
     assert held == [(large.pid, 2500 * MIB), (small.pid, 600 * MIB)]
+
+
+def test_a_name_that_is_not_utf_8_is_read_as_far_as_it_can_be(new_machine):
+    with Probe(new_machine("1024:RTX\udcf8").env) as probe:
+        assert probe.snapshot().cards[0].name == "RTX\ufffd"
 
 
 def test_a_gpu_in_mig_mode_appears_as_its_slices(new_machine):

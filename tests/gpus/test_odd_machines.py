@@ -9,16 +9,16 @@ import pytest
 from tests.gpusim.driver import EXCLUSIVE, PROHIBITED, Driver, holder, uuid
 from tests.support.kernels import environment
 from tests.support.probe import Probe
-from tfalloc_magic.units import GIB, MIB
+from tfalloc_magic.system.units import GIB, MIB
 
 PLANNING = """
 from tfalloc_magic import TfallocError
 from tfalloc_magic.settings import parse
-from tfalloc_magic.shares.reservations import claim_for_worker
-claims = []
+from tfalloc_magic.shares.process import this_process
+claims, hold = [], this_process.hold
 def plan(line):
     try:
-        claims.append(claim_for_worker(parse(line), on_wait=print, cancelled=bool))
+        claims.append(hold.claim_for_worker(parse(line), on_wait=print, cancelled=bool))
     except TfallocError as error:
         return str(error)
     return claims[-1].plan
@@ -140,7 +140,7 @@ def test_an_older_package_named_pynvml_serves(new_machine, tmp_path, package):
 def test_a_pynvml_that_does_not_import_is_named_and_the_cap_still_holds(machine, tmp_path):
     with with_other_bindings(machine, tmp_path, "pynvml-8.0.4", "print 'Python 2'") as probe:
         plan = planner(probe)("gpu=0 mem=2GB")
-        probe.run("from tfalloc_magic.doctor.driver import check_gpus")
+        probe.run("from tfalloc_magic.doctor.examination import check_gpus")
         problem, gpus = probe.eval("list(check_gpus())")
     assert "pip uninstall -y pynvml" in problem.fix and not gpus.fix
     assert (plan.mask, plan.share) == (uuid(0), 2 * GIB)

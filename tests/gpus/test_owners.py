@@ -8,7 +8,7 @@ import pytest
 
 from tests.gpusim.driver import Driver, hold, holder, uuid
 from tests.support.kernels import wait_until
-from tfalloc_magic.units import GIB, MIB
+from tfalloc_magic.system.units import GIB, MIB
 
 POST = "import os\nfrom tfalloc_magic.gpus.registry import Label, Posting, Reservation\n"
 FORK = f"""
@@ -71,22 +71,26 @@ def test_a_label_cannot_give_a_process_to_a_stranger(machine, probe):
 def test_reservations_and_the_queue_are_shown(machine, probe):
     probe.run(
         POST + f"me, card, other = os.getpid(), {uuid(0)!r}, {uuid(1)!r}\n"
-        "posted = [Posting(Reservation(me, card, 300)), "
-        "Posting(Reservation(me, other, 20, 'waiting', me)), "
-        "Posting(Reservation(me, other, 10, 'waiting', me, ticket=2**62))]"
+        "posted = [Posting(Reservation(me, card, 300 << 20)), "
+        "Posting(Reservation(me, other, 20 << 20, 'waiting', me)), "
+        "Posting(Reservation(me, other, 10 << 20, 'waiting', me, 2**52 - 1))]"
     )
     first, second = probe.snapshot().cards
-    assert [(p.pid, p.share, p.memory) for p in first.reserved] == [(probe.pid, 300, None)]
-    assert ([p.share for p in second.waiting], first.waiting, second.reserved) == ([20, 10], (), ())
+    assert [(p.pid, p.share, p.memory) for p in first.reserved] == [(probe.pid, 300 * MIB, None)]
+    assert ([p.share for p in second.waiting], first.waiting, second.reserved) == (
+        [20 * MIB, 10 * MIB],
+        (),
+        (),
+    )
 
 
 def test_a_share_that_a_kernel_lends_to_its_worker_is_shown_once(machine, probe):
     probe.run(
         POST + f"me, card = os.getpid(), {uuid(0)!r}\n"
-        "posted = [Posting(Reservation(me, card, 300)), "
-        "Posting(Reservation(me, card, 300, owner=me))]"
+        "posted = [Posting(Reservation(me, card, 300 << 20)), "
+        "Posting(Reservation(me, card, 300 << 20, owner=me))]"
     )
-    assert [process.share for process in probe.snapshot().cards[0].reserved] == [300]
+    assert [process.share for process in probe.snapshot().cards[0].reserved] == [300 * MIB]
 
 
 def test_a_pid_that_is_not_ours_to_see_has_memory_and_no_owner(machine, probe):
@@ -105,7 +109,9 @@ def test_the_arguments_of_another_user_are_not_shown(machine, probe, tmp_path):
     arguments = ["--password=secret", "ipykernel_launcher", "-f", tmp_path / "k"]
     if os.getuid() == 0:
         then = "__import__('os').setuid(65534)"
-        probe.run("from tfalloc_magic.gpus import owners; owners.in_host_namespace = lambda: True")
+        probe.run(
+            "from tfalloc_magic.system import procfs; procfs.in_host_namespace = lambda: True"
+        )
     else:  # Only root can start a process as another user, so the reader plays one.
         then = ""
         probe.run(f"os.getuid = lambda: {os.getuid() + 1}")

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.gpusim.driver import Driver, holder
-from tfalloc_magic.units import MIB
+from tfalloc_magic.system.units import MIB
 
 NO_SUCH_PID = 2**22 + 1
 

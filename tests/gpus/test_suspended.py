@@ -6,7 +6,7 @@ import pytest
 
 from tests.gpusim.driver import holder, uuid
 from tfalloc_magic.gpus.model import Card, Process
-from tfalloc_magic.units import GIB, MIB
+from tfalloc_magic.system.units import GIB, MIB
 
 pytestmark = pytest.mark.core
 
@@ -33,7 +33,7 @@ def test_a_suspended_process_is_listed_with_its_host_memory_and_the_room_it_need
     assert (listings(first), listings(second)) == ([("suspended", probe.pid, True)], [])
 
 
-@pytest.mark.parametrize(("state", "where"), [("waiting", "waiting"), ("held", "reserved")])
+@pytest.mark.parametrize(("state", "where"), [("waiting", "waiting"), ("granted", "reserved")])
 def test_one_that_has_begun_to_resume_is_listed_once(probe, state, where):
     probe.run(POST + f"posted = post('suspended'), post({state!r})")
     assert listings(probe.snapshot().cards[0]) == [(where, probe.pid, True)]

@@ -69,8 +69,8 @@ static int unlock(int dir, int pid, Checkpoint *c, int *out) { NEED_STATE(LOCKED
 static int checkpoint(int dir, int pid, Checkpoint *c, int *out) {
     NEED_STATE(LOCKED);
     if (on_any_card(dir, pid, cannot_move)) return NOT_SUPPORTED;
-    c->state = CHECKPOINTED;
-    return OK;
+    c->state = fault("ruin", -1) ? FAILED : CHECKPOINTED;
+    return c->state == FAILED ? OPERATING_SYSTEM : OK;
 }
 
 static int restore(int dir, int pid, Checkpoint *c, int *out) {
@@ -89,15 +89,15 @@ static void note(const char *file, int pid, const char *function, int number) {
 }
 
 /* Waits for as long as a test has the function paused, and tells the test so. */
-static void wait_while_paused(const char *function, int pid) {
+static void wait_while_paused(const char *when, const char *function, int pid) {
     char key[64];
-    snprintf(key, sizeof key, "pause:%s", function);
+    snprintf(key, sizeof key, "%s:%s", when, function);
     if (fault(key, -1)) note("paused", pid, function, getpid());
     while (fault(key, -1)) usleep(5000);
 }
 
 static int take_step(const char *function, Step *step, int pid, int *out) {
-    wait_while_paused(function, pid);
+    wait_while_paused("before", function, pid);
     int result = driver_version() < CHECKPOINT_DRIVER ? NOT_SUPPORTED : fault(function, -1);
     if (!result) {
         int dir = ledger_lock();
@@ -107,6 +107,7 @@ static int take_step(const char *function, Step *step, int pid, int *out) {
         ledger_unlock(dir);
     }
     if (step != get_state) note("calls", pid, function, result);
+    wait_while_paused("during", function, pid);
     return result;
 }
 

@@ -130,6 +130,10 @@ class Driver:
         """Lists processes with no figure for their memory, as under WSL."""
         self.fail("hide", 1, card)
 
+    def list_host_pids(self):
+        """Lists every process under its pid on the host, as older drivers do in a container."""
+        self.fail("hostpids", 1)
+
     def delay(self, seconds, card=ANY):
         """Makes each memory query take this long."""
         self.fail("delay", int(seconds * 1000), card)
@@ -173,20 +177,28 @@ class Driver:
         """Makes a checkpoint call, such as "Lock", return the code and change nothing."""
         self.fail(f"cuCheckpointProcess{step}", code)
 
+    def ruin_checkpoints(self):
+        """Makes Checkpoint fail, and leave the state FAILED."""
+        self.fail("ruin", 1)
+
     @contextlib.contextmanager
-    def pause(self, step):
-        """Keeps a checkpoint call, such as "Restore", from starting until the block ends.
+    def pause(self, step, at_start=False):
+        """Keeps a checkpoint call, such as "Restore", from returning until the block ends.
+
+        A real restore takes its memory in the first 30 ms, and then copies. So a call has had its
+        effect by the time of the pause, unless that is `at_start`.
 
         Yields a function that waits for a process to make the call, and returns that one's pid.
         """
-        earlier, key = len(self._notes("paused")), f"pause:cuCheckpointProcess{step}"
+        when = "before" if at_start else "during"
+        earlier, key = len(self._notes("paused")), f"{when}:cuCheckpointProcess{step}"
 
         def callers():
             return [pid for _, name, pid in self._notes("paused")[earlier:] if name == step]
 
         self.fail(key, 1)
         try:
-            yield lambda: wait_until(callers)[0]
+            yield lambda timeout=60: wait_until(callers, timeout)[0]
         finally:
             self.fail(key, 0)
 

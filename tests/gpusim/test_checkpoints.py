@@ -123,7 +123,7 @@ def test_a_faulting_call_is_tried_again_until_the_restore(start):
 def test_a_restore_without_room_fails_for_good(machine, start):
     target, caller = start(hold(3000)), start()
     caller.take("Lock Checkpoint", target)
-    with ThreadPoolExecutor() as pool, Driver(machine).pause("Restore") as reached:
+    with ThreadPoolExecutor() as pool, Driver(machine).pause("Restore", at_start=True) as reached:
         results = pool.submit(caller.take, "Restore", target)
         assert reached() == caller.pid
         rival = start(hold(3000))

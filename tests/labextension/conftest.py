@@ -20,7 +20,8 @@ def browser():
 
 @pytest.fixture(scope="package")
 def machine(new_machine):
-    return new_machine("16384:First,24576:Second", **CAN_SUSPEND)
+    # The second name is not UTF-8, as driver 555 gives it under WSL.
+    return new_machine("16384:First,24576:Second\udcf8\udc95", **CAN_SUSPEND)
 
 
 @pytest.fixture(scope="package")

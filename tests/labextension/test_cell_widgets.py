@@ -42,12 +42,12 @@ def test_the_monitor_moves_during_a_busy_cell_and_is_saved_as_a_static_view(lab,
     server.write_notebook("live.ipynb", LOAD_WITHOUT_TENSORFLOW, "%tfalloc monitor", busy)
     lab.open("live.ipynb")
     lab.run_all()
-    live, static = lab.page.locator(".tfm-live"), lab.page.locator(".tfm-static")
+    live, static = lab.page.locator(".tfm-widget"), lab.page.locator(".tfm-static")
     expect(live).to_contain_text("0 MiB of 24 GiB")
     expect(static).to_be_attached()
     expect(static).to_be_hidden()
     with holder(machine, 5644, 1, env={"JPY_SESSION_NAME": "<img src=x>.ipynb"}):
-        expect(live).to_contain_text("6 GiB of 24 GiB")
+        expect(live).to_contain_text(re.compile("Second\ufffd.*6 GiB of 24 GiB, room for 18 GiB"))
         expect(live.get_by_role("row").last).to_contain_text("<img src=x>.ipynb")
         bar = live.get_by_role("img", name="GPU 1")
         part = bar.locator("span").bounding_box()["width"] / bar.bounding_box()["width"]
@@ -71,7 +71,7 @@ def test_a_reload_restarts_no_idle_time_and_the_monitor_is_never_falsely_live(la
     kernel = server.notebook("old.ipynb", LOAD_WITHOUT_TENSORFLOW, hold(1036), "%tfalloc monitor")
     lab.open("old.ipynb")
     lab.run_all()
-    live = lab.page.locator(".tfm-live")
+    live = lab.page.locator(".tfm-widget")
     fresh, old = live.locator(".tfm-fresh"), live.get_by_text("Not live.")
     expect(fresh).to_be_visible()
     lab.command("docmanager:save")

@@ -15,15 +15,17 @@ from tests.suspension.notebooks import READ, STATE, taking
 
 ALLOCATE = """
 import tensorflow as tf
-tf.raw_ops.Empty(shape=[1 << 30], dtype=tf.uint8, init=False)
+def empty(mib): return tf.raw_ops.Empty(shape=[mib << 20], dtype=tf.uint8, init=False)
 """
+NO_TRIMS = "from tfalloc_magic.shares import upkeep; upkeep._QUIET_LOOKS = 10**6\n"
 COUNT_REQUESTS = """() => {
     const settings = jupyterapp.serviceManager.serverSettings;
     const fetch = window.uncountedFetch ??= settings.fetch;
-    window.snapshotRequests = 0;
+    window.snapshotRequests = [];
     settings.fetch = request => {
-        window.snapshotRequests += request.url.includes('/tfalloc/snapshot');
-        return fetch(request);
+        const answer = fetch(request);
+        if (request.url.includes('/tfalloc/snapshot')) window.snapshotRequests.push(answer);
+        return answer;
     };
 }"""
 HOSTILE = "<img src=x onerror=document.title='run'>.ipynb"
@@ -36,9 +38,10 @@ def test_two_notebooks_are_found_by_name_and_a_click_opens_one(lab, server):
     second.ok(hold(1036, 1))
     expect(lab.owner("first.ipynb").locator(".tfa-total")).to_have_text("4 GiB")
     expect(lab.owner("second.ipynb").locator(".tfa-total")).to_have_text("1.5 GiB")
-    expect(lab.owner("second.ipynb")).to_contain_text(f"GPU 1 · pid {second.pid}")
+    expect(lab.unfold(lab.owner("second.ipynb"))).to_contain_text(f"GPU 1 · pid {second.pid}")
     gpu = lab.sidebar.get_by_role("listitem", name="GPU 0")
-    expect(gpu).to_contain_text(re.compile("First.*4 GiB.*of 16 GiB.*12 GiB free.*load 50%"))
+    expect(gpu).to_have_text("GPU 012 GiB")
+    expect(lab.unfold(gpu)).to_contain_text(re.compile("First.*4 GiB of 16 GiB.*load 50%"))
     expect(gpu.locator(".tfa-area")).to_have_attribute("d", re.compile(r"L[\d.]+,75\.0"))
 
     lab.sidebar.get_by_title("Open work/first.ipynb").click()
@@ -48,17 +51,20 @@ def test_two_notebooks_are_found_by_name_and_a_click_opens_one(lab, server):
     expect(lab.status).to_have_text("GPU: 1.5 GiB")
 
 
-def test_an_idle_holder_is_marked_and_a_busy_kernel_is_shut_down_by_keyboard(lab, machine, server):
+def test_nobody_is_idle_just_after_a_cell_and_the_keyboard_shuts_down(lab, machine, server):
     kernel = server.notebook("hog.ipynb")
     kernel.ok(hold(1000))
-    expect(lab.owner("hog.ipynb").get_by_text("idle")).to_be_visible()
+    wait_until(lambda: any(p["idle_since"] for p in server.snapshot()["cards"][0]["processes"]))
+    with lab.page.expect_response(is_snapshot):
+        summary = lab.owner("hog.ipynb").locator("summary")
+    expect(summary).to_have_text("hog.ipynb1.5 GiBrunningGPU 0")
+    summary.press("Enter")
+    expect(lab.owner("hog.ipynb").locator(".tfa-button")).to_have_text(["Suspend", "Shut Down"])
     kernel.start("import time; time.sleep(300)")
-    expect(lab.owner("hog.ipynb").get_by_text("idle")).to_be_hidden()
 
-    lab.sidebar.get_by_title("Open hog.ipynb").focus()
     expect(lab.sidebar.get_by_role("button", name="Suspend")).to_have_count(0)
-    lab.page.keyboard.press("Tab")
-    button = lab.sidebar.get_by_role("button", name="Shut down the kernel of hog.ipynb")
+    lab.sidebar.get_by_title("Open hog.ipynb").press("Tab")
+    button = lab.sidebar.get_by_role("button", name="Shut Down")
     with lab.page.expect_response(is_snapshot):  # A refresh must not take the focus away.
         expect(button).to_be_focused()
     lab.page.keyboard.press("Enter")
@@ -67,6 +73,7 @@ def test_an_idle_holder_is_marked_and_a_busy_kernel_is_shut_down_by_keyboard(lab
     assert kernel.pid in machine.usage(0)
 
     button.press("Enter")
+    expect(lab.dialog.get_by_role("button", name="Cancel")).to_be_focused()  # It comes late.
     lab.dialog.get_by_role("button", name="Shut Down").press("Enter")
     expect(lab.owner("hog.ipynb")).to_have_count(0)
     assert machine.usage(0) == {}
@@ -76,15 +83,9 @@ def test_a_kernel_without_the_extension_is_suspended_or_told_why_not(lab, machin
     kernel = server.notebook("away.ipynb")
     kernel.ok(taking(1548))
     lab.open("away.ipynb")
-    owner = lab.owner("away.ipynb")
-    button = owner.get_by_role("button", name="Suspend away.ipynb")
-    driver.refuse("Lock")
-    button.click()
-    expect(owner.get_by_role("alert")).to_contain_text("not suspended: the driver's Lock failed")
-    owner.get_by_role("button", name="Dismiss").click()
-    expect(owner.get_by_role("alert")).to_have_count(0)
-    driver.recover()
-
+    owner = lab.unfold(lab.owner("away.ipynb"))
+    button, resume = (owner.get_by_role("button", name=name) for name in ("Suspend", "Resume"))
+    expect(owner).to_contain_text("Suspendfrees 2 GiB")
     with driver.pause("Checkpoint"):
         button.press("Enter")
         expect(owner.get_by_role("status")).to_have_text("Suspending…")
@@ -96,9 +97,24 @@ def test_a_kernel_without_the_extension_is_suspended_or_told_why_not(lab, machin
     expect(button).to_have_count(0)
     assert (machine.usage(0), lab.sidebar.evaluate(OVERFLOWING)) == ({}, [])
 
-    assert kernel.eval(READ) == STATE
+    expect(resume).to_be_visible()
+    driver.others(0, {0: 15000})
+    expect(resume).to_have_count(0)
+    cell = kernel.start(READ)
+    expect(owner).to_contain_text(re.compile("waiting.*1st in line.*no interrupt reaches it"))
+    expect(owner.locator(".tfa-button")).to_have_text(["Shut Down"])
+    driver.recover()
+    assert kernel.finish(cell).value == repr(STATE)
     expect(lab.status).to_have_text("GPU: 2 GiB")
-    expect(button).to_be_visible()
+
+    driver.refuse("Lock")
+    button.click()
+    expect(owner.get_by_role("status")).to_contain_text(re.compile("holds 2 GiB.*Lock failed"))
+    owner.get_by_role("button", name="Dismiss").click()
+    expect(owner.get_by_role("status")).to_have_count(0)
+    resume.click()
+    expect(owner.get_by_role("status")).to_have_text("Resumed.")
+    expect(owner.locator(".tfa-button")).to_have_text(["Shut Down"])  # Now it knows better.
 
 
 def test_others_have_no_buttons(lab, machine, driver):
@@ -106,7 +122,8 @@ def test_others_have_no_buttons(lab, machine, driver):
     with holder(machine, 100, env={"JPY_SESSION_NAME": "/elsewhere/theirs.ipynb"}):
         expect(lab.owner("theirs.ipynb")).to_contain_text("600 MiB")
         expect(lab.owner("Unknown owner")).to_contain_text("2 GiB")
-        expect(lab.owner("Unattributed")).to_contain_text("700 MiB")
+        expect(lab.sidebar).to_contain_text("GPU 1: 700 MiB unattributed")
+        expect(lab.unfold(lab.owner("theirs.ipynb"))).to_contain_text("pid")
         expect(lab.sidebar.get_by_role("button")).to_have_count(0)
 
 
@@ -122,12 +139,12 @@ def test_a_crowded_sidebar_holds_at_250_px_in_both_themes_and_names_stay_text(la
             Posting(Reservation(os.getpid(), {uuid(1)!r}, 23000 << 20, "waiting")),
         ]
     """)
-    owner = lab.owner(HOSTILE)
-    for text in ("12 / 15.4 GiB", "2 GiB reserved", "waiting for 22.5 GiB"):
+    owner = lab.unfold(lab.owner(HOSTILE))
+    for text in ("12 GiB held", "of 17.4 GiB · GPUs 0, 1", "5.4 GiB reserved", "for 22.5 GiB"):
         expect(owner).to_contain_text(text)
     assert lab.sidebar.bounding_box()["width"] == 250
     assert lab.sidebar.evaluate(OVERFLOWING) == []
-    owner.get_by_role("button", name="Shut down").click()
+    owner.get_by_role("button", name="Shut Down").click()
     expect(lab.dialog).to_contain_text(HOSTILE)
     expect(lab.page.locator("img[src=x]")).to_have_count(0)
     lab.dialog.get_by_role("button", name="Cancel").click()
@@ -150,58 +167,78 @@ def test_faults_of_the_driver_are_explained_and_end(lab, server, driver):
     expect(lab.status).to_have_text("GPU: n/a")
     driver.fail("nvmlDeviceGetUtilization", card=1)
     expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("the GPU is lost")
-    expect(lab.sidebar.get_by_role("listitem", name="GPU 1")).to_contain_text("load n/a")
+    second = lab.unfold(lab.sidebar.get_by_role("listitem", name="GPU 1"))
+    expect(second).to_contain_text(re.compile("Second\ufffd.*load n/a"))
     expect(lab.sidebar).to_contain_text("GPU 1: load n/a: not supported by this GPU")
     driver.unload()
     expect(lab.sidebar).to_contain_text("The NVIDIA driver is not loaded")
     expect(lab.owner("cpu.ipynb").locator(".tfa-total")).to_have_text(re.compile(r"[1-9]\d+ MiB"))
     expect(lab.status).to_contain_text("Host: ")
     driver.recover()
-    expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("of 16 GiB")
+    expect(lab.sidebar.get_by_role("listitem", name="GPU 0")).to_contain_text("16 GiB")
 
 
-def test_a_worker_is_stopped_and_a_kept_one_suspended_and_released(lab, machine, server):
+def test_a_worker_is_stopped_and_a_kept_one_climbs_the_ladder(lab, machine, server):
     kernel = server.notebook("train.ipynb")
     kernel.ok(LOAD)
     owner = lab.owner("train.ipynb")
 
-    busy = kernel.start(isolated(ALLOCATE + "import time; time.sleep(300)", "gpu=1 mem=4GB"))
+    busy = kernel.start(
+        isolated(ALLOCATE + "held = empty(1024); import time; time.sleep(300)", "gpu=1 mem=4GB")
+    )
     (used,) = wait_until(lambda: [mib for mib in machine.usage(1).values() if mib > 1024], 120)
-    expect(owner).to_contain_text(re.compile(rf"Worker, cell \d+{used / 1024:.1f} / 4 GiB"))
-    expect(owner.get_by_text("idle")).to_be_hidden()
-    owner.get_by_role("button", name="Stop worker").click()
+    expect(lab.unfold(owner)).to_contain_text(re.compile(rf"{used / 1024:.1f} GiBrunningof 4 GiB"))
+    owner.get_by_role("button", name="Stop").click()
     lab.dialog.get_by_role("button", name="Stop").click()
     assert "stopped from the GPU sidebar, with SIGTERM" in kernel.finish(busy).error
     assert machine.usage(1) == {}
 
-    kernel.isolated(ALLOCATE + "answer = 42", "gpu=1 mem=4GB keep")
-    expect(owner).to_contain_text(re.compile(r"Kept worker.*idle.*Release in [45]:\d\d"))
+    cell = "weights = empty(32); empty(1024); answer = 42"
+    kernel.isolated(ALLOCATE + NO_TRIMS + cell, "gpu=1 mem=4GB keep")
+    legend, variables = lab.unfold(owner).locator(".tfa-legend"), owner.locator(".tfa-variables")
+    expect(legend).to_have_text(re.compile("32 MiB live1.* GiB cached.* other.* GiB reserved"))
+    expect(variables).to_have_text("weights32 MiB")
+    owner.get_by_role("button", name="Trim").click()
+    expect(owner.get_by_role("status")).to_contain_text("Gave back 1 GiB")
+    expect(owner.get_by_role("button", name="Trim")).to_have_count(0)
+    expect(legend).not_to_contain_text("cached")
+    assert sum(machine.usage(1).values()) < 1024
+
     owner.get_by_role("button", name="Suspend").click()
     expect(owner).to_contain_text(re.compile(r"Kept workersuspended.*needs 4 GiB to resume"))
-    assert machine.usage(1) == {}
-    owner.get_by_role("button", name="Release now").click()
+    owner.locator("summary").press("Enter")
+    expect(variables).to_have_count(0)
+    lab.unfold(owner)
+    expect(variables).to_have_text("weights32 MiB")
+    assert machine.usage(1) == {}  # Asking has not resumed it.
+    owner.get_by_role("button", name="Resume").click()
+    expect(legend).to_contain_text("reserved")
+    owner.get_by_role("button", name="Release").click()
     expect(owner).to_have_count(0)
     assert machine.usage(1) == {}
     assert kernel.eval("answer") == 42
 
 
-def test_a_server_of_an_older_release_is_named_as_the_problem(lab, server):
-    older = {name: value for name, value in server.snapshot().items() if name != "view"}
-    url = re.compile("/tfalloc/snapshot")
-    lab.page.route(url, lambda route: route.fulfill(json=older))
-    try:
-        expect(lab.sidebar.get_by_role("alert")).to_contain_text("Restart Jupyter")
-    finally:
-        lab.page.unroute(url)
+@pytest.fixture
+def save_settings(lab, server):
+    """Yields a function that saves the plugin's settings, and returns the server's status."""
+
+    def save(text):
+        return server.request("PUT", "lab/api/settings/tfalloc-magic:plugin", {"raw": text})[0]
+
+    yield save
+    save("{}")
+    lab.reload()
 
 
-def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server):
+def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server, save_settings):
     def requests_in(seconds):
         """Runs the page's clock forward, and returns how often the page asked for a snapshot."""
         lab.page.evaluate(COUNT_REQUESTS)
         for _ in range(seconds):
             lab.page.clock.run_for(1000)
-        return lab.page.evaluate("snapshotRequests")
+            lab.page.evaluate("Promise.allSettled(snapshotRequests)")  # A poll awaits its answer.
+        return lab.page.evaluate("snapshotRequests.length")
 
     lab.page.clock.install()
     wait_until(lambda: requests_in(1))
@@ -209,10 +246,10 @@ def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server):
     expect(lab.sidebar).to_be_hidden()
     assert requests_in(5) == 0
 
-    setting = "lab/api/settings/tfalloc-magic:plugin"
-    assert server.request("PUT", setting, {"raw": '{"refreshSeconds": 0}'})[0] == 400
-    assert server.request("PUT", setting, {"raw": '{"refreshSeconds": 60}'})[0] == 204
+    assert save_settings('{"refreshSeconds": 0}') == 400
+    assert save_settings('{"refreshSeconds": 60}') == 204
     lab.command("launcher:create")  # The palette gives the focus back to what had it.
+    expect(lab.page.locator(".jp-Launcher:focus")).to_be_visible()  # It would close the palette.
     lab.command("apputils:activate-command-palette")
     lab.page.keyboard.type("Show GPU Monitor")
     expect(lab.page.locator(".lm-CommandPalette-item.lm-mod-active")).to_contain_text("GPU Monitor")
@@ -225,10 +262,8 @@ def test_polling_follows_the_setting_and_stops_when_no_one_looks(lab, server):
         )
     )
     lab.reload()
-    expect(lab.sidebar).to_contain_text("of 16 GiB")  # The layout is restored.
-    assert requests_in(5) == 0
-    server.request("PUT", setting, {"raw": "{}"})
-    lab.reload()
+    expect(lab.sidebar).to_contain_text("16 GiB")  # The layout is restored.
+    wait_until(lambda: requests_in(5) == 0)  # The settings may load after the first request.
 
 
 def test_it_works_in_notebook_7(browser, machine, server):

@@ -7,10 +7,10 @@ import pytest
 from rich.console import Console
 
 from tests.monitor.crowded import NOW, SNAPSHOT
-from tfalloc_magic.monitor import document, text, wording
-from tfalloc_magic.monitor.static_view import bundle
+from tfalloc_magic.monitor import terminal, view_model, wording
+from tfalloc_magic.monitor.html import bundle
 from tfalloc_magic.monitor.view_model import View
-from tfalloc_magic.units import GIB
+from tfalloc_magic.system.units import GIB
 
 
 def test_a_process_has_one_line_with_its_user_and_a_name_cut_in_the_middle():
@@ -22,15 +22,19 @@ def test_a_process_has_one_line_with_its_user_and_a_name_cut_in_the_middle():
     assert any(re.search(r"python.*….*17 .* beatrice .* 2 d\+", line) for line in lines)
     for view in shown.values():
         assert "run_12/…/train.ipynb" in view and "job 42 is queued (Resources)" in view
+        assert "suspends in 1:20" in view and "waiting 3 min" in view
+        assert "1st in line for 8 x 40 GiB; waits for another container (carol)" in view
+    assert len([line for line in lines if re.match("GPU 2 +sweep.ipynb", line)]) == 1
+    assert "3 GiB live, 1 GiB cached, 1 GiB other, 3 GiB reserved" in shown["text/html"]
 
 
 def test_each_user_has_totals_and_the_holder_that_has_been_idle_longest():
-    ann, beatrice = document.by_user(SNAPSHOT)["users"]
-    assert [ann[name] / GIB for name in ("held", "reserved", "idle")] == [39, 2, 16]
+    ann, _, beatrice = view_model.by_user(SNAPSHOT)["users"]
+    assert [ann[name] / GIB for name in ("held", "reserved", "idle")] == [44, 5, 16]
     assert (ann["idle_owner"], ann["idle_since"]) == ("everywhere.ipynb", NOW - 3 * 3600)
     assert (beatrice["idle"], beatrice["idle_at_least"]) == (12 * GIB, True)
-    Console(file=(out := io.StringIO()), width=100).print(text.render_users(View(SNAPSHOT)))
-    assert re.search(r"ann +39 GiB +2 GiB +16 GiB +3 h +everywhere.ipynb", out.getvalue())
+    Console(file=(out := io.StringIO()), width=100).print(terminal.render_users(View(SNAPSHOT)))
+    assert re.search(r"ann +44 GiB +5 GiB +16 GiB +3 h +everywhere.ipynb", out.getvalue())
 
 
 @pytest.mark.parametrize(

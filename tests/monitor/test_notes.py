@@ -8,13 +8,12 @@ import time
 import pytest
 
 from tfalloc_magic.gpus.model import Card, Host, Process, Snapshot
-from tfalloc_magic.monitor.document import document
+from tfalloc_magic.monitor.html import bundle
 from tfalloc_magic.monitor.server import sidebar
-from tfalloc_magic.monitor.server.kernels import Kernel
-from tfalloc_magic.monitor.static_view import bundle
-from tfalloc_magic.monitor.view_model import View
+from tfalloc_magic.monitor.server.kernels import Kernel, Session
+from tfalloc_magic.monitor.view_model import View, document
 from tfalloc_magic.settings.readers import YEAR
-from tfalloc_magic.units import GIB
+from tfalloc_magic.system.units import GIB
 
 pytestmark = pytest.mark.core
 
@@ -22,24 +21,26 @@ COSTS = "9 GiB of host memory, needs 8 GiB to resume"
 
 
 def process(role, **fields):
-    return Process(51, GIB, notebook="a.ipynb", kernel=50, started=1.0, role=role, **fields)
+    pid = 52 if role == "child" else 51
+    return Process(pid, GIB, notebook="a.ipynb", kernel=50, started=1.0, role=role, **fields)
 
 
 def suspended(role, **fields):
     return process(role, share=8 * GIB, host_memory=9 * GIB, suspended=True, **fields)
 
 
-def machine(**lists):
-    return Snapshot((Card(0, "GPU-0", "Big", 16 * GIB, 0, 16 * GIB, **lists),))
+def machine(driver="570.1", room=16 * GIB, **lists):
+    card = Card(0, "GPU-0", "Big", 16 * GIB, 0, 16 * GIB, room=room, **lists)
+    return Snapshot((card,), driver=driver)
 
 
 def drawn(snapshot, state="idle"):
-    kernel = Kernel("k", 50, state, None, "a.ipynb", "notebook", None, "kernel.json")
+    kernel = Kernel("k", 50, state, None, (Session("a.ipynb", "notebook", None),), "kernel.json")
     return sidebar.render(View(snapshot), [kernel])
 
 
 def holding(snapshot):
-    (only,) = drawn(snapshot)["owners"][0]["holdings"]
+    (only,) = drawn(snapshot)["owners"][0]["processes"]
     return only
 
 
@@ -53,11 +54,12 @@ def read(request):
 
     def read(snapshot):
         if request.param == "sidebar":
-            shown = holding(snapshot)
-            return f"{shown['figure']['text']} {shown['note']}".lower()
+            (owner,), shown = drawn(snapshot)["owners"], holding(snapshot)
+            return " ".join([shown["figure"], *owner["alerts"], *shown["details"]]).lower()
         text = bundle(snapshot)[request.param]
         if request.param == "text/html":
-            text = html.unescape(re.sub("<style>.*?</style>|<.*?>", " ", text, flags=re.DOTALL))
+            tags = '<style>.*?</style>|<(?!tr class="tfm-is-suspended).*?>'  # That has a tooltip.
+            text = html.unescape(re.sub(tags, " ", text, flags=re.DOTALL))
         return " ".join(text.lower().split())
 
     return read
@@ -66,7 +68,7 @@ def read(request):
 @pytest.mark.parametrize("where", ["suspended", "waiting", "reserved"])
 def test_a_suspended_process_shows_what_it_uses_and_needs(read, where):
     shown = read(machine(**{where: (suspended("kernel"),)}))
-    assert (shown.count(COSTS.lower()), "suspended" in shown, where in shown) == (1, True, True)
+    assert (shown.count(COSTS.lower()), where in shown) == (1, True)
 
 
 def test_a_process_over_its_share_is_marked(read):
@@ -91,13 +93,12 @@ def test_a_suspended_process_takes_no_part_of_the_bar_and_is_in_the_json():
 @pytest.mark.parametrize("where", ["suspended", "waiting"])
 def test_a_suspended_worker_can_be_released_and_stopped(where):
     shown = holding(machine(**{where: (suspended("kept", release_at=time.time() + YEAR),)}))
-    assert shown["countdown"] is None
-    assert (actions(shown), shown["idle"]) == (["release", "stop"], None)
+    assert ("Release in" in str(shown["details"]), actions(shown)) == (False, ["release", "stop"])
 
 
 def test_a_worker_that_waits_for_work_has_no_countdown_and_can_be_released():
     shown = holding(machine(processes=(process("kept", waiting_for="thread fit"),)))
-    assert (shown["countdown"], actions(shown)) == (None, ["release", "stop"])
+    assert ("Release in" in str(shown["details"]), actions(shown)) == (False, ["release", "stop"])
 
 
 def test_a_kept_worker_that_runs_a_cell_has_no_release_even_if_it_is_suspended():
@@ -106,7 +107,7 @@ def test_a_kept_worker_that_runs_a_cell_has_no_release_even_if_it_is_suspended()
         machine(suspended=(suspended("kept", cell=3),)),
     ):
         shown = holding(snapshot)
-        assert (shown["label"]["text"], actions(shown)) == ("Kept worker, cell 3", ["stop"])
+        assert (shown["name"]["text"], actions(shown)) == ("Kept worker, cell 3", ["stop"])
 
 
 @pytest.mark.parametrize(
@@ -125,3 +126,28 @@ def test_a_kept_worker_that_runs_a_cell_has_no_release_even_if_it_is_suspended()
 def test_suspend_is_offered_for_an_idle_kernel_that_holds_memory(snapshot, state, offered):
     assert ("suspend" in actions(drawn(snapshot, state)["owners"][0])) == offered
     assert actions(sidebar.render(View(snapshot), [])["owners"][0]) == []
+
+
+@pytest.mark.parametrize(
+    ("driver", "fields", "effect"),
+    [
+        ("570.1", {"share": 4 * GIB}, "frees 4 GiB"),
+        ("555.42", {"share": 4 * GIB}, "frees 3 GiB, while 1 GiB stays on the GPU"),
+        ("555.42", {"cached": GIB // 4}, "frees 256 MiB, while 768 MiB stays on the GPU"),
+        ("555.42", {}, None),
+        ("570.1", {"only_trims": True}, None),
+        ("570.1", {"trimmed": True, "cached": GIB // 4}, None),
+    ],
+)
+def test_suspend_promises_only_what_it_frees(driver, fields, effect):
+    (owner,) = drawn(machine(driver, processes=(process("kernel", **fields),)))["owners"]
+    assert {each["action"]: each["effect"] for each in owner["buttons"]}.get("suspend") == effect
+
+
+@pytest.mark.parametrize(
+    ("room", "gives_way", "offered"), [(8, False, True), (7, False, False), (7, True, True)]
+)
+def test_resume_is_offered_if_there_is_room_or_an_idle_holder_makes_it(room, gives_way, offered):
+    other = Process(7, GIB, started=1.0, gives_way=gives_way)
+    snapshot = machine(room=room * GIB, processes=(other,), suspended=(suspended("kernel"),))
+    assert ("resume" in actions(drawn(snapshot)["owners"][1])) == offered

@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 import pytest
 
 from tfalloc_magic.gpus.model import Card, Host, Process, Snapshot
-from tfalloc_magic.monitor.static_view import bundle
-from tfalloc_magic.units import GIB, MIB
+from tfalloc_magic.monitor.html import bundle
+from tfalloc_magic.system.units import GIB, MIB
 
 pytestmark = pytest.mark.core
 
@@ -48,12 +48,13 @@ def read(request):
     return read
 
 
-def test_a_worker_is_shown_with_its_notebook_cell_share_user_and_age(read):
+def test_a_worker_is_shown_with_its_notebook_cell_share_and_user(read):
     worker = process(notebook="/a/train.ipynb", role="worker", kernel=5, cell=3, share=8 * GIB)
     shown = read(card(worker))
     assert "GPU 0 Big load 87% · 62 °C · 210 W" in shown
     assert "4 GiB of 16 GiB" in shown
-    assert re.search("train.ipynb worker, cell 3 (GPU 0 )?4 GiB 8 GiB ann 4200000 3 min", shown)
+    assert re.search("train.ipynb .*4 GiB 8 GiB .*ann 4200000", shown)
+    assert "worker, cell 3" in shown and "running" in shown
     assert "unattributed" not in shown
 
 
@@ -64,9 +65,9 @@ def test_unattributed_memory_reservations_and_waiters_have_rows(read):
             waiting=(process(None, notebook="b.ipynb", share=14 * GIB),),
         )
     )
-    assert re.search("unattributed (GPU 0 )?4 GiB", shown)
-    assert re.search("a.ipynb (GPU 0 )?reserved 2 GiB", shown)
-    assert re.search("b.ipynb (GPU 0 )?waiting 14 GiB", shown)
+    assert re.search("unattributed 4 GiB", shown)
+    assert re.search("a.ipynb (running )?reserved 2 GiB", shown)
+    assert "waiting" in shown and "1st in line for 14 GiB" in shown
 
 
 def test_a_kept_worker_says_when_it_will_be_released(read):
@@ -102,7 +103,7 @@ def test_with_no_driver_it_says_why_and_shows_host_memory(read):
     shown = read(error="No driver.", host=Host("node1", 64 * GIB, 8 * GIB, (kernel,)))
     assert "No driver. Showing host memory instead." in shown
     assert "8 GiB of 64 GiB" in shown
-    assert re.search("a.ipynb kernel (host )?300 MiB", shown)
+    assert re.search("a.ipynb (kernel )?300 MiB", shown)
 
 
 @pytest.mark.parametrize("name", ['"><img src=x onerror=f()>.ipynb', "[bold]:smile:[x.ipynb"])
@@ -118,10 +119,20 @@ def test_names_cannot_steer_a_terminal(read):
     assert "a?[2J?? b.ipynb" in shown
 
 
+def test_odd_text_from_the_driver_or_a_process_can_be_sent_and_steers_nothing():
+    odd = "x\udcf8\x1b[2J\u202e\0"
+    waiter = process(None, 9, share=GIB, place=1, waiting_since=1e20, waits_for=("4200000",))
+    holder = process(notebook=odd, user=odd * 500, command=odd, suspends_at=1e17, live=10**20)
+    cards = card(holder, waiting=(waiter,), unknown={"power": odd}), Card(1, odd, odd, error=odd)
+    for shown in bundle(Snapshot(cards, driver=odd)).values():
+        assert b"x??[2J??" in shown.encode() and not set("\x1b\u202e\0") & set(shown)
+
+
 def test_the_bar_is_divided_by_process_with_the_unused_share_hatched():
     shared = card(process(2 * GIB, kernel=8, share=8 * GIB), process(GIB, pid=9, kernel=16))
     tags = Page(bundle(Snapshot((shared,)))["text/html"]).tags
-    parts = [(a["class"], *a["style"].split(";")) for _, a in tags if "width" in a.get("style", "")]
+    spans = [attributes for _, attributes in tags if "width" in attributes.get("style", "")]
+    parts = [(span["class"], *span["style"].split(";")) for span in spans[:4]]
     assert [part[:2] for part in parts] == [
         ("tfm-held", "width:12.5%"),
         ("tfm-held", "width:6.2%"),

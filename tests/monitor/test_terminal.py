@@ -8,7 +8,7 @@ import pytest
 
 from tests.gpusim.driver import Driver, holder
 from tests.support.kernels import environment, wait_until
-from tfalloc_magic.units import MIB
+from tfalloc_magic.system.units import MIB
 
 STATUS = [sys.executable, "-m", "tfalloc_magic", "status"]
 

@@ -11,7 +11,7 @@ import sys
 import psutil
 import pytest
 
-from tests.frameworks.others import cells
+from tests.isolation.frameworks.others import cells
 from tests.support.kernels import isolated
 from tests.support.scripts import command
 
@@ -83,7 +83,7 @@ def kernel(new_kernel, tmp_path):
     """A kernel with the share. If it hangs, the test's output has its stacks."""
     kernel = new_kernel()
     kernel.ok("__import__('faulthandler').dump_traceback_later(60, file=open('stacks', 'w'))")
-    kernel.ok("%tfalloc gpu=0 mem=4GB cap=all threads=2")
+    kernel.ok("%tfalloc gpu=0 mem=4GB threads=2")
     yield kernel
     print((tmp_path / "stacks").read_text()[-4000:])
 
@@ -93,7 +93,7 @@ def test_each_framework_fills_the_share_in_a_worker_and_in_the_kernel(kernel, fr
     for cell in (isolated(take(framework), "keep out=none"), take(framework)):
         result = kernel.fails(cell)
         assert_filled(kernel, f"{framework}, {cell[:13]}", result)
-        assert "mem=8GB" in result.text, result.text[-3000:]
+        assert "raise the share" in result.text, result.text[-3000:]
         kernel.ok("%tfalloc release")
 
 
@@ -139,15 +139,15 @@ def test_tfalloc_run_binds_a_script(framework, mib):
     )
     source = f"try: exec({take(framework)!r})\nfinally: exec({report!r})"
     env = {"XLA_PYTHON_CLIENT_MEM_FRACTION": ".9"}
-    words = "run", "gpu=0", f"mem={mib}MiB", "cap=all", "--", "-c", source
+    words = "run", "gpu=0", f"mem={mib}MiB", "--", "-c", source
     output = command(*words, env=env, status=1)
     print(f"{framework} under tfalloc run: {output.stdout.strip()} MiB of {mib}")
-    assert mib - 900 < int(output.stdout) <= mib and "Raise it with" in output.stderr, output
+    assert mib - 900 < int(output.stdout) <= mib and "raise the share" in output.stderr, output
 
 
-def test_by_default_jax_does_not_preallocate_and_an_overrun_is_told(new_kernel):
+def test_with_cap_tensorflow_jax_does_not_preallocate_and_an_overrun_is_told(new_kernel):
     kernel = new_kernel()
-    kernel.ok("%tfalloc gpu=0 mem=4GB")
+    kernel.ok("%tfalloc gpu=0 mem=4GB cap=tensorflow")
     result = kernel.ok(take("jax", 1))
     assert 0 < sum(held(kernel).values()) < 1500, (held(kernel), result.text)
     notice = kernel.ok(take("torch", 80)).stderr
@@ -168,7 +168,7 @@ def test_training_goes_on_as_in_an_ordinary_kernel(new_kernel, backend, notebook
     require(backend, "keras")
     kernel, ordinary = (new_kernel(env={"KERAS_BACKEND": backend, **REPEATABLE}) for _ in range(2))
     for each in (kernel, ordinary):
-        each.ok("%tfalloc gpu=0 mem=2GB cap=all threads=2")
+        each.ok("%tfalloc gpu=0 mem=2GB threads=2")
     for cell in getattr(cells, notebook):
         running = ordinary.start(cell)
         ours, theirs = kernel.isolated(cell), ordinary.finish(running)
@@ -184,7 +184,8 @@ def test_a_model_of_the_kernel_that_moves_to_the_gpu_is_parked(kernel):
         import torch
         model = torch.nn.Linear(2, 1); optimizer = torch.optim.Adam(model.parameters())
     """)
-    step = "model(torch.ones(2).cuda()).backward(); optimizer.step()\n"
+    # In any process, PyTorch warns if the first op of its backward thread is one of cuBLAS's.
+    step = "model(torch.ones(2).cuda()).square().backward(); optimizer.step()\n"
     assert kernel.isolated("model.cuda()\n" + step).stderr == ""
     assert kernel.eval("repr(model)").startswith("<parked Linear") and held(kernel) == {}
     count = "print(int(optimizer.state[model.weight]['step']))"

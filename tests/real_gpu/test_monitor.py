@@ -9,7 +9,7 @@ import pytest
 from tests.gpusim.driver import hold
 from tests.support.kernels import environment
 from tests.support.probe import Probe
-from tfalloc_magic.units import MIB
+from tfalloc_magic.system.units import MIB
 
 pytestmark = pytest.mark.gpu
 

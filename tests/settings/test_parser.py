@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfalloc_magic.errors import SettingsError
-from tfalloc_magic.settings import KEYS, Settings, defaults, from_arguments, from_keywords, parse
+from tfalloc_magic.settings import KEYS, Settings, from_arguments, from_keywords, parse
 from tfalloc_magic.settings.parser import MAX_LINE
 
-pytestmark = pytest.mark.core
 NAMES = {"n": 1, "gpus": [0, 1], "folder": Path("/my runs"), "share": 0.25}
 
 SPELLINGS = {
@@ -50,6 +49,13 @@ SPELLINGS = {
         *("gpu=1, frac=0,5", "gpu=1,frac=0.5", "gpu=1; frac=0.5", "gpu=1 \\\n frac=0.5"),
         *("gpu=1 # a GPU\nfrac=0.5", "--gpu 1 --frac 0.5", "gpu 1 frac 0.5", "gpu=1\tfrac=.5"),
     ],
+    "quota=24GiB": ["quota=24GB", "quota=24 gb", "quota=24576M"],
+    "quota=50%": ["quota=50 %", "quota=0.5", "quota=1/2", "quota=50 percent"],
+    "quota=off": ["quota=OFF", "quota=None"],
+    "logfile=off": ["logfile=none", "logfile=False", "--logfile off", "logfile={None}"],
+    "logfile=./off": ["logfile=./off"],
+    "in=[off] out=off": ["in=[off] out=off"],
+    "frac=0.5 mem=off": ["mem=off frac=0.5"],
     "growth=on": ["growth=True", "growth", "--growth", "growth=1", "growth on", "growth yes"],
     "growth=off": ["growth=False", "--no-growth", "growth off"],
     "timeout=90m": ["timeout=1h30m", "timeout=1h 30 min", "timeout=1,5h", "timeout=01:30:00"],
@@ -107,10 +113,17 @@ def test_values_have_the_documented_types():
         ("headroom=512", "headroom=512MiB"),
         ("timeout=1:30", "1h30m or 1m30s"),
         ("timeout=0", "timeout=never"),
+        ("suspend=2 minuts", "did you mean suspend=2m?"),
+        ("wait=1.5huors", "did you mean wait=1.5h?"),
+        ("mem=8 gigabyts", "such as mem=8GB"),
+        ("tail=5 tail=off", "twice"),
+        ("in=x in=off", "twice"),
         ("farc=0.5", "Did you mean frac?"),
         ("gup=1", "Did you mean gpu?"),
         ("memory_limit=1GB", "Did you mean mem?"),
         ("allow_growth=True", "Did you mean growth?"),
+        ("memory_growth=True", "Did you mean mem or growth?"),
+        ("device=0", "The settings are gpu, frac"),
         ("auto", "Did you mean gpu=auto?"),
         ("1", "gpu=1"),
         ("gpu=atuo", "gpu=auto"),
@@ -165,12 +178,35 @@ def test_a_command_line_keeps_the_shells_words():
     assert found == parse("mem=8GB logfile=\"bob's run.log\" path='/a b' gpu=0,1")
 
 
-def test_the_nearer_setting_wins(monkeypatch):
-    monkeypatch.setenv("TFALLOC_DEFAULTS", "gpu=auto frac=0.25 threads=4")
-    assert parse("mem=2GB threads=2").over(defaults()) == parse("gpu=auto mem=2GB threads=2")
-    monkeypatch.setenv("TFALLOC_DEFAULTS", "frac=25")
-    with pytest.raises(SettingsError, match="In TFALLOC_DEFAULTS: frac=25"):
-        defaults()
+def test_the_nearer_setting_wins():
+    defaults = parse("gpu=auto frac=0.25 threads=4")
+    assert parse("mem=2GB threads=2").over(defaults) == parse("gpu=auto mem=2GB threads=2")
+    assert parse("mem=off").over(defaults).words() == "gpu=auto mem=off threads=4"
+    assert parse("frac=1").over(parse("mem=off tail=off")).words() == "frac=1 tail=off"
+
+
+MEANINGS = {
+    "off": "gpu=none growth=off unified=off wait=0s loglevel=off isolate=off idle=forever "
+    "suspend=off keep=off",
+    "none": "gpu=none wait=0s loglevel=off isolate=off idle=forever suspend=off in=none out=none",
+}
+
+
+@pytest.mark.parametrize("word", MEANINGS)
+def test_off_and_none_take_every_setting_back_unless_they_have_a_meaning(word):
+    values = {name: key.offers[0] if key.offers else "x" for name, key in KEYS.items()}
+    defaults = from_keywords(values | {"keep": True, "mem": None})
+    for off in (
+        parse(" ".join(f"{name}={word}" for name in KEYS)),
+        from_keywords(dict.fromkeys(KEYS, word)),
+        from_arguments(f"{name}={word}" for name in KEYS),
+    ):
+        assert parse(off.words()).over(defaults).settled().words() == MEANINGS[word]
+
+
+def test_a_path_object_is_a_file_whatever_its_name():
+    assert from_keywords({"logfile": Path("off")}).logfile == "./off"
+    assert from_keywords({"logfile": False}).words() == "logfile=off"
 
 
 def test_only_names_what_does_not_belong():
@@ -195,4 +231,6 @@ def test_any_line_is_refused_or_read_in_a_way_that_can_be_written_back(line, nam
     found = None
     with contextlib.suppress(SettingsError):
         found = parse(line, namespace)
-    assert found is None or parse(found.words()) == found
+    if found:
+        again = parse(found.words())
+        assert (again, again.taken_back) == (found, found.taken_back)

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from tfalloc_magic.settings import KEYS, Scope, Settings, parse
-from tfalloc_magic.settings.record import FIELDS
+from tfalloc_magic.settings.schema import FIELDS
 
 pytestmark = pytest.mark.core
 SHARE = "gpu frac mem headroom growth unified cap"
-PROCESS = f"{SHARE} wait threads nproc loglevel path"
+PROCESS = f"{SHARE} wait quota threads nproc loglevel path"
 
 
 def test_every_offered_value_parses():
@@ -21,11 +21,11 @@ def test_every_offered_value_parses():
 
 
 def test_the_record_has_a_field_for_each_setting():
-    assert [field.name for field in fields(Settings)] == list(FIELDS.values())
+    assert [field.name for field in fields(Settings)] == [*FIELDS.values(), "taken_back"]
 
 
 def test_the_reference_page_has_a_row_for_each_setting():
-    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference.md").read_text()
     assert set(KEYS) <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
 
 

@@ -9,7 +9,7 @@ def test_a_kernel_and_its_workers_each_keep_to_their_share(new_kernel, new_machi
     machine = new_machine(",".join(["8192"] * 8), CUDA_VISIBLE_DEVICES="4,6")
     kernel = new_kernel(env=machine.env)
     assert kernel.ok("%tfalloc gpu=1 frac=0.75 growth=off").stdout.startswith("GPU 6 ")
-    kernel.ok(PRELUDE.replace("from tfalloc_magic.shares.process import this_process", ""))
+    kernel.ok(PRELUDE.replace("from tfalloc_magic.shares.process import Layer, this_process", ""))
     cell = f"""
         import tensorflow as tf
         tf.test.gpu_device_name()
@@ -31,7 +31,7 @@ def test_a_kernel_and_its_workers_each_keep_to_their_share(new_kernel, new_machi
     kernel.isolated(count, "gpu=0,1 mem=2GB")
     assert kernel.eval("held") == (4, {"4": 500 + (2048 - 768) // 2, "6": 500})
     kernel.isolated("""
-        from tfalloc_magic.frameworks.tensorflow._compat import state as private
+        from tfalloc_magic.isolation.frameworks.tensorflow._compat import runtime as private
         private.LOGICAL_DEVICES(private.context()).clear()  # TensorFlow has no call for this.
     """)
 
@@ -45,7 +45,8 @@ def test_a_kernel_and_its_workers_each_keep_to_their_share(new_kernel, new_machi
 
     # Unloading removes the patches that can go. Those of the cap stay while a share is in force.
     kernel.ok("""
-        from tfalloc_magic.frameworks.tensorflow._compat import data, state
+        from tfalloc_magic.isolation.frameworks.tensorflow._compat import graphs as data
+        from tfalloc_magic.isolation.frameworks.tensorflow._compat import runtime as state
         def patched():
             names = data.NEXT_ELEMENT, data.GET_SEED, state.FILE_WRITER_INIT, data.FROM_GENERATOR
             return ["tfalloc_magic" in name().__code__.co_filename.split("/") for name in names]

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.scripts import run
-from tfalloc_magic.shares.limits import thread_failure_advice
+from tfalloc_magic.shares.limits import host_memory_free, thread_failure_advice
 
 
 def test_a_near_limit_is_warned_of_and_nproc_raises_it_for_children():
@@ -41,3 +41,22 @@ def test_a_failure_to_create_a_thread_is_recognised(text):
 
 def test_other_errors_are_not():
     assert thread_failure_advice("BlockingIOError: Resource temporarily unavailable") is None
+
+
+@pytest.mark.parametrize(
+    ("group", "files"),
+    [
+        ("0::/hub", {"hub/memory.max": 8192, "hub/memory.high": "max"}),
+        ("0::/hub", {"hub/memory.max": "max", "hub/memory.high": 8192}),
+        ("4:memory:/hub", {"memory/hub/memory.limit_in_bytes": 8192}),
+    ],
+)
+def test_shared_memory_counts_against_each_limit_of_a_cgroup(tmp_path, group, files):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"{group}\n")
+    used = "anon 100\nfile 7900\nshmem 7300\ntotal_rss 100\ntotal_shmem 7300\n"
+    for name, limit in files.items():
+        (file := tmp_path / "sys/fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{limit}\n")
+        file.with_name("memory.stat").write_text(used)
+    assert host_memory_free(tmp_path) == 792

@@ -3,6 +3,7 @@
 Only TensorFlow runs on that driver. tests/real_gpu/test_frameworks.py has the others.
 """
 
+import os
 import sys
 import textwrap
 
@@ -12,16 +13,15 @@ from tests.gpusim.driver import hold
 from tests.support.kernels import WITHOUT_TENSORFLOW
 from tests.support.scripts import command, run
 from tfalloc_magic.errors import SettingsError
-from tfalloc_magic.frameworks.jax.cap import shaped
 from tfalloc_magic.settings import parse
+from tfalloc_magic.shares.memory import jax
 from tfalloc_magic.shares.plan import Grant, Plan
-from tfalloc_magic.units import GIB, MIB
+from tfalloc_magic.system.units import GIB, MIB
 
 # A framework that takes its memory from the driver, and can change its limit as PyTorch can.
 TOY = f"""
-from tfalloc_magic.frameworks.binding import BoundFramework
+from tfalloc_magic.shares.memory.binding import BoundFramework
 from tfalloc_magic.shares import frameworks
-from tfalloc_magic.shares.budget import budget
 
 class Toy(BoundFramework):
     name, module, taken = "Toy", "toy", 0
@@ -34,7 +34,8 @@ class Toy(BoundFramework):
         return self.limits[0] >> 20
 
 toy = Toy()
-frameworks.registered.add(toy)
+frameworks.registered[toy] = toy.install_cap
+from tfalloc_magic.shares.process import this_process
 """
 # The import stands for that of any framework: it makes the program join the share.
 JOIN = "import importlib.util; importlib.util.find_spec('torch')\n"
@@ -52,7 +53,7 @@ def test_tensorflow_gets_what_another_framework_has_left(forker, new_machine):
         tfalloc("gpu=0 mem=4GB cap=all growth=off")
         tell(toy.take(2000))
         take(1)
-        budget.refresh()
+        this_process.budget.refresh()
         tell([footprint(), toy.limits[0] >> 20])
     """
     output = forker.run(TOY + textwrap.dedent(source), new_machine().env)
@@ -66,14 +67,14 @@ def test_programs_draw_on_the_unused_part(new_machine):
         tfalloc("gpu=0 mem=4GB cap=all")
         toy.take(500)
         from tfalloc_magic.gpus.registry import Posting, Reservation
-        uuid, now = this_process.plan.grants[0].uuid, int(__import__("time").monotonic())
-        in_the_queue = Posting(Reservation(1, uuid, 16 << 30, "waiting", mark=now))
+        uuid = this_process.plan.grants[0].uuid
+        in_the_queue = Posting(Reservation(1, uuid, 16 << 30, "waiting"))
         first = start(1000); tell(int(first.stdout.readline()))
         second = start(400); tell(int(second.stdout.readline()))
         tell(start(1).communicate()[1])
-        budget.refresh(); tell(toy.limits[0] >> 20)
+        this_process.budget.refresh(); tell(toy.limits[0] >> 20)
         tell(second.communicate()[1]); first.communicate()
-        budget.refresh(); tell(toy.limits[0] >> 20)
+        this_process.budget.refresh(); tell(toy.limits[0] >> 20)
         this_process.hold.defer(None)
         tell([name for name in os.environ if "TFALLOC_SHARE" in name or "CUPY" in name])
     """
@@ -92,21 +93,62 @@ def test_forks_share_one_reservation_and_a_program_can_queue(new_machine):
         tfalloc("mem=6GB cap=all wait=3m")
         def limit(mib): return toy.take(mib)
         pools = [multiprocessing.get_context("fork").Pool(1) for _ in range(3)]
-        tell([pool.apply(limit, [1400]) for pool in pools])
-        tell(sorted(r.size >> 20 for r in registry.read()[1] if r.owner))
+        tell([pool.apply(limit, [1200]) for pool in pools])
+        tell(sorted(r.size >> 20 for r in registry.read(registry.Reservation) if r.owner))
         late = start(1); tell(late.stderr.readline())
         for pool in pools: pool.terminate(); pool.join()
-        tell(int(late.communicate()[0]) >= 6144 - 2 * 1900 - 768)
+        tell(int(late.communicate()[0]) >= 6144 // 3 - 768)
     """
     told = run(TOY + START + textwrap.dedent(source), new_machine("8192").env).told
     limits, borrowed, waiting, has_started = told
-    assert limits == [6144 - n * 1900 - 768 for n in range(3)] and borrowed == [6144]
+    assert limits == [6144 // 3 - 768] * 3 and borrowed == [6144]
     assert waiting.startswith("tfalloc: Waiting, since the share of 6 GiB") and has_started
+
+
+def test_programs_that_start_together_and_then_grow_keep_to_the_share(forker, new_machine):
+    source = """
+        import multiprocessing
+        tfalloc("mem=4GB")
+        forks = multiprocessing.get_context("fork")
+        together = forks.Barrier(2)
+        def grow():
+            take(1); together.wait()
+            for _ in range(12):
+                take(64)
+            tell([footprint()["0"], tf.config.get_logical_device_configuration(
+                tf.config.list_physical_devices("GPU")[0])[0].memory_limit])
+            together.wait()
+        programs = [forks.Process(target=grow) for _ in range(2)]
+        [program.start() for program in programs], [program.join() for program in programs]
+    """
+    told = forker.run(source, new_machine("16384").env).told
+    assert [limit for _, limit in told] == [2048 - 768] * 2
+    assert 2 * (500 + 12 * 64) < sum(held for held, _ in told) <= 4096
+
+
+def test_idle_forks_cost_a_program_nothing_and_too_many_are_refused(new_machine):
+    source = """
+        import multiprocessing
+        tfalloc("mem=4GB")
+        forks = multiprocessing.get_context("fork")
+        together = forks.Barrier(7)
+        def limit(_):
+            together.wait()
+            try:
+                return toy.take(1)
+            except ValueError as error:
+                return "is used up" in str(error)
+        with forks.Pool(7) as pool:
+            tell(int(start(1).communicate()[0]))
+            tell(sorted(pool.map(limit, range(7), chunksize=1)))
+    """
+    told = run(TOY + START + textwrap.dedent(source), new_machine("16384").env).told
+    assert told == [4096 - 768, [True] * 3 + [1024 - 768] * 4]
 
 
 def test_a_default_share_reaches_programs_before_any_gpu_is_chosen(new_machine):
     source = """
-        this_process.apply_defaults()
+        apply_defaults()
         first = start(1000); tell(int(first.stdout.readline()))
         tell(start(1).communicate()[0])
         tell(start(1, env={**os.environ, "_TFALLOC_SHARE": ""}).communicate()[1][-12:])
@@ -126,7 +168,7 @@ def test_a_shell_script_is_bound_through_its_python(new_machine, tmp_path):
 def test_a_notebook_is_told_once_and_cap_all_is_the_remedy(new_kernel, new_machine, tmp_path):
     machine = new_machine("16384")
     kernel = new_kernel(env=machine.env | WITHOUT_TENSORFLOW)
-    kernel.ok("%tfalloc mem=2GB")
+    kernel.ok("%tfalloc mem=2GB cap=tensorflow")
     assert kernel.eval("__import__('os').environ['XLA_PYTHON_CLIENT_PREALLOCATE']") == "false"
     (tmp_path / "greedy.py").write_text(
         f"{hold(3000)}\nimport os, time\nwhile not os.path.exists('seen'): time.sleep(0.02)"
@@ -183,9 +225,17 @@ def test_a_tensorflow_script_keeps_to_its_parents_share(new_machine):
 )
 def test_the_options_of_jax_stay_within_the_share(options, limit, expected):
     plan = Plan((Grant("GPU 0", "GPU-0", "A", 16 * GIB, 4 * GIB, 4 * GIB),))
-    result = shaped({"memory_fraction_policy": "0.75+", **options}, plan, limit)
+    result = jax.shaped({"memory_fraction_policy": "0.75+", **options}, plan, limit)
     assert expected.items() <= result.items()
     assert ("memory_fraction_policy" in result) == (limit is None)
+
+
+def test_unified_memory_does_not_cost_jax_its_cap(monkeypatch, capsys):
+    monkeypatch.setenv("TF_FORCE_UNIFIED_MEMORY", "1")
+    monkeypatch.setattr(jax.FRAMEWORK, "limits", {0: GIB})
+    assert not jax.FRAMEWORK.make_client(lambda *_: os.getenv("TF_FORCE_UNIFIED_MEMORY"), "cuda")
+    assert os.environ["TF_FORCE_UNIFIED_MEMORY"] == "1"
+    assert "JAX ignores TF_FORCE_UNIFIED_MEMORY" in capsys.readouterr().err
 
 
 def test_a_size_is_not_a_value_of_cap():

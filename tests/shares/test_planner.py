@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from tfalloc_magic.errors import NoSuchCardError, ShareError, TfallocError
 from tfalloc_magic.gpus.model import Card, Process, Snapshot
 from tfalloc_magic.gpus.registry import Reservation
+from tfalloc_magic.gpus.room import Asker
+from tfalloc_magic.gpus.turns import Request
 from tfalloc_magic.settings import parse
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.shares.planner import Machine, make_plan
-from tfalloc_magic.shares.room import Asker
-from tfalloc_magic.units import MIB
+from tfalloc_magic.system.units import MIB
 
-pytestmark = pytest.mark.core
 ME = 1
 
 
@@ -22,8 +22,8 @@ def card(index, total=16384, held=None, other=0, mig=None, **fields):
     return Card(index, uuid, "X", total * MIB, used, total * MIB - used, processes, mig, **fields)
 
 
-def promise(pid, mib, index=0, **fields):
-    return Reservation(pid, f"GPU-a{index}", mib * MIB, **fields)
+def promise(pid, mib, index=0, used=0, **fields):
+    return Reservation(pid, f"GPU-a{index}", mib * MIB, used=used * MIB, **fields)
 
 
 def plan(line, *cards, asker=None, **fields):
@@ -40,7 +40,7 @@ def test_one_line_says_which_gpu_how_much_and_tensorflows_name():
     assert found.describe() == "GPU 1 (X): 12 GiB of 24 GiB (50%), as /GPU:0 in TensorFlow."
     assert found.mask == "GPU-a1"
     assert Plan.from_json(found.to_json()) == found
-    assert "12 GiB" in found.out_of_memory_advice()
+    assert "12 GiB" in found.advice_for("ResourceExhaustedError")
 
 
 def test_numbers_count_among_the_gpus_that_were_given():
@@ -110,33 +110,39 @@ def test_two_halves_fit_beside_the_drivers_overhead():
 
 def test_auto_counts_use_and_promises_but_not_both_for_one_process():
     cards = card(0, held={7: 5000}), card(1, held={8: 1000}), card(2, 4096)
-    reserved = [promise(7, 6000), promise(8, 7000, 1)]
+    reserved = [promise(7, 6000, used=5000), promise(8, 7000, 1, used=1000)]
     assert plan("gpu=auto mem=8GB", *cards, reservations=reserved).mask == "GPU-a0"
     with pytest.raises(ShareError, match=r"each of 2 GPUs.*mem=9384MiB"):
         plan("gpu=auto:2 mem=10000MiB", *cards, reservations=reserved)
 
 
 def test_a_kernel_and_its_worker_are_not_counted_twice():
-    kernel, worker = promise(7, 8000), promise(8, 8000, owner=7)
+    kernel, worker = promise(7, 8000, used=3000), promise(8, 8000, owner=7, used=3000)
     assert room(card(0, held={8: 3000}), kernel, worker) == 16384 - 8000
+    kernel, worker = promise(7, 8000, used=500), promise(8, 8000, owner=7)
     assert room(card(0, held={7: 500}), kernel, worker) == 16384 - 8500
     assert room(card(0), promise(ME, 8000)) == 16384
-    mine = promise(8, 8000, owner=ME)
+    mine = promise(8, 8000, owner=ME, used=3000)
     assert room(card(0, held={8: 3000}), mine) == 16384 - 8000
     assert room(card(0, held={8: 3000}), mine, ignores_workers=True) == 16384
 
 
-def test_in_a_container_memory_that_came_after_a_promise_is_put_down_to_it():
-    reserved = promise(7, 8000, mark=2000)
-    hosts = card(0, held={900: 2000, 901: 5000})
-    assert room(hosts, reserved, unknown_pids=frozenset({900, 901})) == 16384 - 10000
+def test_another_containers_use_is_not_counted_twice_however_the_driver_lists_it():
+    reserved = promise(7, 8000, used=5000, container=1)
+    assert room(card(0, held={900: 2000, 901: 5000}), reserved) == 16384 - 10000
     assert room(card(0, other=7000), reserved) == 16384 - 10000
-    assert room(hosts, reserved) == 16384 - 15000
+
+
+def test_the_same_pid_in_another_container_is_another_process():
+    assert room(card(0), promise(ME, 8000, container=1)) == 16384 - 8000
+    assert room(card(0), promise(7, 4000), promise(8, 4000, owner=7, container=1)) == 16384 - 8000
 
 
 def test_only_earlier_waiters_go_first():
     waiter = promise(7, 8000, state="waiting", ticket=5)
-    assert (room(card(0), waiter, ticket=4), room(card(0), waiter, ticket=6)) == (16384, 8384)
+    requests = [Request(promise(ME, 0, state="waiting", ticket=ticket)) for ticket in (4, 6)]
+    plans = [plan("frac=1", card(0), reservations=[waiter], request=own) for own in requests]
+    assert [found.share // MIB for found in plans] == [16384, 8384]
 
 
 def test_a_full_gpu_does_not_stop_code_that_asks_for_no_share():

@@ -20,7 +20,6 @@ def attempting(source):
     return ATTEMPT.replace("\n", "\n        ") + source
 
 
-@pytest.mark.core
 def test_before_the_import_nothing_is_loaded_and_the_import_takes_no_memory(new_machine):
     source = """
         import importlib.util
@@ -62,14 +61,14 @@ def test_a_repeat_changes_nothing_and_a_change_is_for_isolated_cells(forker, new
         take(2)
         tell(tfalloc("gpu=0 frac=0.5") == first == tfalloc("growth=on"))
         tell(tfalloc("frac=0.8"))
-        tell([this_process.in_force().words(), this_process.describe(), this_process.reset()])
+        tell([this_process.in_force().words(), this_process.describe(), reset()])
     """
-    same, change, (words, described, reset) = forker.run(source, new_machine().env).told
+    same, change, (words, described, was_reset) = forker.run(source, new_machine().env).told
     assert same
     assert "8 GiB of 16 GiB" in change and "frac=0.8 applies to isolated cells only" in change
     assert words == "gpu=0 frac=0.8 growth=on"
     assert "fixed" in described and "8 GiB of 16 GiB" in described
-    assert "cannot change here" in reset
+    assert "cannot change here" in was_reset
 
 
 def test_after_an_uncapped_start_it_says_that_it_is_too_late(forker, new_machine):
@@ -123,10 +122,10 @@ def test_gpu_none_works_before_and_after_devices_are_listed(forker, new_machine)
 
 def test_the_kernel_and_its_workers_count_among_the_given_gpus(forker, new_machine):
     source = """
-        from tfalloc_magic.shares import reservations, environment
+        from tfalloc_magic.shares import environment
         tell(tfalloc("gpu=1")[:5])
         take(2)
-        claim = reservations.claim_for_worker(parse("gpu=0"), on_wait=print, cancelled=bool)
+        claim = this_process.hold.claim_for_worker(parse("gpu=0"), on_wait=print, cancelled=bool)
         tell([list(footprint()), claim.plan.describe()[:5]])
         tell(environment.worker_environment()["CUDA_VISIBLE_DEVICES"])
     """
@@ -158,7 +157,7 @@ def test_a_refused_line_changes_nothing_and_names_the_holder(new_machine):
         from tfalloc_magic.gpus import registry
         tfalloc("gpu=1 mem=2GB")
         share = lambda: (this_process.in_force(), this_process.describe())
-        state = lambda: (dict(os.environ), share(), registry.read())
+        state = lambda: (dict(os.environ), share(), registry.read(registry.Reservation))
         before = state()
         for line in ("gpu=0 frac=0.5 threads=1", "gpu=7", "mem=100MiB", "path=/nowhere", "frac=2"):
             tell(attempt(tfalloc, line))
@@ -176,19 +175,19 @@ def test_reset_undoes_everything(new_machine):
         import resource
         from tfalloc_magic.gpus import registry
         nproc = lambda: resource.getrlimit(resource.RLIMIT_NPROC)
-        state = lambda: (dict(os.environ), nproc(), registry.read())
+        state = lambda: (dict(os.environ), nproc(), registry.read(registry.Reservation))
         resource.setrlimit(resource.RLIMIT_NPROC, (3000, 4000))
         before = state()
         tfalloc("gpu=1 frac=0.5 threads=1 nproc=max loglevel=off timeout=5m")
-        tell([os.environ["OMP_NUM_THREADS"], state()[1], len(registry.read()[1])])
-        tell([this_process.reset(), state() == before, this_process.in_force().given()])
+        tell([os.environ["OMP_NUM_THREADS"], state()[1], len(registry.read(registry.Reservation))])
+        tell([reset(), state() == before, this_process.in_force().given()])
     """
     told = run(source, new_machine(CUDA_VISIBLE_DEVICES="1,0").env).told
     assert told == [["1", [4000, 4000], 1], ["Settings are reset.", True, []]]
 
 
 def test_after_a_reset_tensorflow_is_as_without_us(forker, new_machine):
-    source = "tfalloc('gpu=1 mem=2GB')\nthis_process.reset()\ntake(2)\ntell(footprint())"
+    source = "tfalloc('gpu=1 mem=2GB')\nreset()\ntake(2)\ntell(footprint())"
     assert forker.run(source, new_machine().env).told[0]["0"] > 14000
 
 
@@ -203,7 +202,7 @@ LAPSE = """
                 if thread.name == "tfalloc-hold":
                     thread.join()
         let_timers_end()
-        assert not registry.read()[1]
+        assert not registry.read(registry.Reservation)
         code = hold(20000, 1) + "; print(flush=True); input()"
         env = {{k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}}
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
@@ -218,9 +217,9 @@ def test_a_hold_lapses_and_the_share_is_checked_again_at_the_start(forker, new_m
         tfalloc("mem=2GB")
         take(2)
         let_timers_end()
-        tell([list(footprint()), [r.size >> 20 for r in registry.read()[1]]])
+        tell([list(footprint()), [r.size >> 20 for r in registry.read(registry.Reservation)]])
     """
-    source = attempting(LAPSE.format(line="gpu=1 frac=0.5") + source)
+    source = attempting(LAPSE.format(line="gpu=1 frac=0.5 cap=tensorflow") + source)
     (refusal, held), after = forker.run(source, new_machine(_TFALLOC_HOLD="0.2").env).told
     assert "TensorFlow cannot start" in refusal and "mem=4076MiB" in refusal
     assert (held, after) == ({}, [["1"], [2048]])
@@ -253,7 +252,7 @@ def test_it_says_so_when_tensorflow_cannot_see_the_gpu(forker, new_machine):
 
 def test_defaults_are_applied_without_looking_at_a_gpu(forker, new_machine):
     source = """
-        this_process.apply_defaults()
+        apply_defaults()
         tell("pynvml" in sys.modules)
         take(2)
         tell(footprint())
@@ -262,13 +261,15 @@ def test_defaults_are_applied_without_looking_at_a_gpu(forker, new_machine):
     assert forker.run(source, machine.env).told == [False, {"1": 500 + 1280}]
 
 
-def test_bad_defaults_do_not_stop_the_extension_from_loading():
-    output = run("this_process.apply_defaults()", {"TFALLOC_DEFAULTS": "mem=8"})
-    assert "In TFALLOC_DEFAULTS: mem=8" in output.notices[0]
+def test_bad_defaults_do_not_stop_the_extension_from_loading(new_kernel):
+    kernel = new_kernel(env={"TFALLOC_DEFAULTS": "mem=8"}, load=False)
+    assert "In TFALLOC_DEFAULTS: mem=8" in kernel.ok("%load_ext tfalloc_magic").stderr
 
 
-def test_with_slurm_no_local_gpu_is_checked(new_machine):
-    told = run("tell(tfalloc('on=slurm gpu=auto:4 mem=80GB'))", new_machine().env).told
+def test_with_slurm_no_local_gpu_is_checked(new_machine, tmp_path):
+    (tmp_path / "srun").touch(0o755)
+    env = {**new_machine().env, "PATH": tmp_path}
+    told = run("tell(tfalloc('on=slurm gpu=auto:4 mem=80GB'))", env).told
     assert told == ["Isolated cells run on Slurm, with gpu=auto:4 mem=80GiB on=slurm."]
 
 

@@ -47,14 +47,15 @@ def ask(process):
 
 
 def outcome(process):
-    return next(line for line in process.stdout if "Waiting" not in line)
+    """Passes over what is said while waiting, which is in quotes."""
+    return next(line for line in process.stdout if line[0] not in "'\"")
 
 
 def race(machine, line):
     with claimers(machine, *[line] * 16) as processes:
         for process in processes:
             go(process)
-        return Counter(process.stdout.readline()[:5] for process in processes)
+        return Counter(outcome(process)[:5] for process in processes)
 
 
 def test_sixteen_at_once_fill_the_gpus_and_never_overbook(new_machine):
@@ -90,6 +91,18 @@ def test_waiters_are_served_in_order_when_holders_are_killed(new_machine):
         assert outcome(small) == "GPU 0\n"
 
 
+def test_a_moments_use_may_skip_the_queue(new_machine):
+    source = """
+        from tests.gpusim.driver import uuid
+        from tfalloc_magic.gpus.registry import Posting, Reservation
+        from tfalloc_magic.shares.claims import RoomRequest
+        ahead = Posting(Reservation(1, uuid(0), 16 << 30, "waiting"))
+        for skips in (False, True):
+            tell(RoomRequest(parse(""), skips_queue=skips).machine().rooms()[uuid(0)].size >> 30)
+    """
+    assert run(source, new_machine().env).told == [0, 16]
+
+
 def test_a_stopped_waiter_loses_its_place(new_machine):
     lines = ["frac=0.7", "frac=0.9 wait=5m", "frac=0.2 wait=2m"]
     with claimers(new_machine("16384"), *lines) as (first, stopped, small):
@@ -103,7 +116,6 @@ def test_a_wait_ends_at_its_limit_or_on_an_interrupt(new_machine):
     source = """
         import signal
         from tfalloc_magic import TfallocError
-        from tfalloc_magic.shares import reservations
         from tfalloc_magic.gpus import registry
         seen = []
         waits = [
@@ -115,9 +127,10 @@ def test_a_wait_ends_at_its_limit_or_on_an_interrupt(new_machine):
         for wait, on_wait, cancelled in waits:
             try:
                 settings = parse(f"gpu=0 frac=0.5 wait={wait}")
-                reservations.claim_for_worker(settings, on_wait=on_wait, cancelled=cancelled)
+                this_process.hold.claim_for_worker(settings, on_wait=on_wait, cancelled=cancelled)
             except (TfallocError, KeyboardInterrupt) as error:
-                tell([type(error).__name__, str(error)[:12], len(registry.read()[1])])
+                posted = registry.read(registry.Reservation)
+                tell([type(error).__name__, str(error)[:12], len(posted)])
     """
     machine = new_machine()
     with holder(machine, 10000):
@@ -129,21 +142,21 @@ def test_threads_of_one_process_share_its_hold_and_never_overbook(new_machine):
     source = """
         from concurrent.futures import ThreadPoolExecutor
         from tfalloc_magic import TfallocError
-        from tfalloc_magic.shares import reservations
         from tfalloc_magic.gpus import registry
         tfalloc("gpu=0 frac=0.9")
         def claim(_):
             settings = parse("gpu=0 mem=4GB")
             try:
-                return reservations.claim_for_worker(settings, on_wait=print, cancelled=bool)
+                return this_process.hold.claim_for_worker(settings, on_wait=print, cancelled=bool)
             except TfallocError:
                 return None
         granted = [c for c in ThreadPoolExecutor(8).map(claim, range(8)) if c]
         granted[0].assign(123)
-        tell([len(granted), sorted(r.pid == 123 for r in registry.read()[1] if r.owner)])
+        posted = registry.read(registry.Reservation)
+        tell([len(granted), sorted(r.pid == 123 for r in posted if r.owner)])
         for c in granted:
             c.release()
-        tell(len(registry.read()[1]))
+        tell(len(registry.read(registry.Reservation)))
     """
     assert run(source, new_machine().env).told == [[4, [False, False, False, True]], 1]
 
@@ -151,27 +164,13 @@ def test_threads_of_one_process_share_its_hold_and_never_overbook(new_machine):
 def test_a_forked_child_does_not_keep_a_reservation_alive(new_machine):
     source = """
         from tfalloc_magic.gpus import registry
+        from tests.support.kernels import wait_until
         tfalloc("gpu=0 frac=0.5")
         parent = os.getpid()
         if os.fork():
             os._exit(0)
-        while os.getppid() == parent:
-            pass
-        tell(len(registry.read()[1]))
+        # The parent's last thread may close its files after the child has a new parent.
+        wait_until(lambda: os.getppid() != parent and not registry.read(registry.Reservation))
+        tell(len(registry.read(registry.Reservation)))
     """
     assert run(source, new_machine().env).told == [0]
-
-
-def test_nonsense_in_the_registry_is_ignored(new_machine):
-    source = """
-        import socket
-        from tfalloc_magic.gpus import registry
-        from tests.gpusim.driver import uuid
-        entries = [registry.Reservation(10**18, uuid(0), size) for size in (0, 1 << 60)]
-        kept = [registry.Posting(entry) for entry in entries]
-        for name in ("Rh/x", "Rh/-1/2/3/4/5/" + uuid(0), "Rq/1/2/3/4/5/a", "\\xff\\n"):
-            kept.append(socket.socket(socket.AF_UNIX))
-            kept[-1].bind(f"\\0tfalloc1{os.environ['_TFALLOC_REGISTRY']}/{name}")
-        tell(tfalloc("gpu=0 frac=1"))
-    """
-    assert "16 GiB of 16 GiB" in run(source, new_machine().env).told[0]

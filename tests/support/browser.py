@@ -70,7 +70,14 @@ class Tab:
 
     def owner(self, name):
         """Returns the sidebar's entry for a notebook or another program."""
-        return self.sidebar.locator(".tfa-owner").filter(has_text=name)
+        heading = self.page.locator("summary > :is(:first-child, .tfa-cut)", has_text=name)
+        return self.sidebar.locator(".tfa-owner").filter(has=heading)
+
+    def unfold(self, row):
+        """Opens a GPU's or a notebook's row, and returns it."""
+        if row.locator("details").get_attribute("open") is None:
+            row.locator("summary").click(position={"x": 10, "y": 12})
+        return row
 
     def close_documents(self):
         """Closes every document, without asking to save it."""

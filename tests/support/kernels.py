@@ -21,11 +21,15 @@ _PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 CPU_ONLY = {"CUDA_VISIBLE_DEVICES": ""}
 HIDDEN_TENSORFLOW = ROOT / "tests" / "support" / "without_tensorflow"
 """A folder whose `tensorflow` package refuses to be imported."""
-WITHOUT_TENSORFLOW = {"PYTHONPATH": f"{HIDDEN_TENSORFLOW}{os.pathsep}{_PATH}"}
+_HIDDEN_EXTRAS = HIDDEN_TENSORFLOW.with_name("without_extras")
+WITHOUT_TENSORFLOW = {
+    "PYTHONPATH": os.pathsep.join([str(HIDDEN_TENSORFLOW), str(_HIDDEN_EXTRAS), _PATH])
+}
 """Variables under which `import tensorflow` fails at once, in a process and in its workers.
 
-Every `%load_ext` starts a template, which spends several seconds on that import. Add these to
+The first use of isolation starts a template, which spends seconds on that import. Add these to
 the `env` of a kernel, server or script unless TensorFlow could affect what the test checks.
+They also hide matplotlib, which a template imports, and debugpy, which a kernel does.
 """
 
 
@@ -80,7 +84,7 @@ class Result:
         shown = {}
         for index, content in enumerate(self.of("display_data", "update_display_data")):
             shown[content.get("transient", {}).get("display_id", index)] = content["data"]
-        return [data for data in shown.values() if data]
+        return [data for data in shown.values() if any(data.values())]
 
     @property
     def value(self):
@@ -123,9 +127,13 @@ class Kernel:
         if load:
             self.ok("%load_ext tfalloc_magic")
 
-    def start(self, code, **options):
-        """Sends a cell. Follow it with `read_until` and `finish`."""
-        return Result(self.client.execute(textwrap.dedent(code).lstrip("\n"), **options))
+    def start(self, code, stop_on_error=False, **options):
+        """Sends a cell. Follow it with `read_until` and `finish`.
+
+        With `stop_on_error`, a failure also aborts the cells that are sent soon after it.
+        """
+        code = textwrap.dedent(code).lstrip("\n")
+        return Result(self.client.execute(code, stop_on_error=stop_on_error, **options))
 
     def read_until(self, result, condition, timeout=120):
         """Adds the cell's messages to `result` until `condition(result)` holds."""
@@ -156,7 +164,7 @@ class Kernel:
 
     def run(self, code, timeout=120):
         """Runs a cell to its end, whatever its outcome."""
-        return self.finish(self.start(code, stop_on_error=False), timeout)
+        return self.finish(self.start(code), timeout)
 
     def ok(self, code, timeout=120):
         """Runs a cell, and expects it to succeed."""

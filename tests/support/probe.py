@@ -18,9 +18,9 @@ while line := sys.stdin.readline():
 class Probe(subprocess.Popen):
     """A process that has imported the sampler, and evaluates what it is sent."""
 
-    def __init__(self, env):
+    def __init__(self, env, python=sys.executable):
         super().__init__(
-            [sys.executable, "-c", SOURCE],
+            [python, "-c", SOURCE],
             env=environment(env),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

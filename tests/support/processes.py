@@ -21,7 +21,10 @@ def alive(pid):
 
 def waiting_for(pid):
     """Returns the work that keeps this idle worker from its release, as the monitor is told it."""
-    return max((label.waiting_for for label in registry.read()[0] if label.pid == pid), default="")
+    return max(
+        (label.waiting_for for label in registry.read(registry.Label) if label.pid == pid),
+        default="",
+    )
 
 
 class Helpers(NamedTuple):

@@ -11,14 +11,23 @@ from tests.support.kernels import environment, wait_until
 
 PRELUDE = """
 import json, os, sys
-from tfalloc_magic.frameworks.tensorflow import cap
+from tfalloc_magic.shares import memory
 from tfalloc_magic.settings import parse
-from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.shares.process import Layer, this_process
 
-cap.register()
+memory.register()
 
 def tfalloc(line):
-    return this_process.configure(parse(line), on_wait=lambda text: print(text, flush=True))
+    return str(this_process.apply(Layer("user", parse(line)), lambda text: print(text, flush=True)))
+
+def reset():
+    return str(this_process.apply(Layer("reset")))
+
+def apply_defaults():
+    assert not this_process.apply(Layer("defaults")).notices
+
+def start_as_worker(plan, settings):
+    this_process.apply(Layer("kernel", settings, plan))
 
 def tell(value):
     print("TOLD", json.dumps(value), flush=True)

@@ -13,6 +13,8 @@ class Machine:
 
     def __init__(self, libraries, ledger, gpus="16384,24576", **variables):
         self.ledger = Path(ledger)
+        self.locks = self.ledger / "locks"
+        self.locks.touch()
         search = filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")])
         self.env = {
             "LD_LIBRARY_PATH": os.pathsep.join(search),
@@ -20,6 +22,8 @@ class Machine:
             "GPUSIM_CARDS": gpus,
             "CUDA_VISIBLE_DEVICES": None,
             "_TFALLOC_REGISTRY": uuid.uuid4().hex[:6],
+            # All machines have one library, so its locks would make one table of reservations.
+            "_TFALLOC_LOCKS": str(self.locks),
             **variables,
         }
 

@@ -9,8 +9,17 @@ from tests.support.kernels import WITHOUT_TENSORFLOW
 from tests.suspension.notebooks import Notebook
 
 
+@pytest.fixture(scope="session")
+def tried(new_machine, tmp_path_factory):
+    """Has the trial made and remembered, so that no test's fault or pause falls on it."""
+    machine = new_machine("8192", **CAN_SUSPEND)
+    with Notebook(machine, tmp_path_factory.mktemp("trial"), WITHOUT_TENSORFLOW) as notebook:
+        notebook.take(1)
+        assert "has left the GPU" in notebook.ok("%tfalloc suspend").stdout
+
+
 @pytest.fixture
-def machine(new_machine):
+def machine(new_machine, tried):
     return new_machine("8192", **CAN_SUSPEND)
 
 

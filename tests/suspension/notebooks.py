@@ -2,8 +2,9 @@
 
 import psutil
 
-from tests.gpusim.driver import hold, read, write
-from tests.support.kernels import Kernel, wait_until
+from tests.gpusim.driver import blocking_call, faulting_call, hold, read, write
+from tests.support.kernels import Kernel, Result, wait_until
+from tests.support.probe import Probe
 from tests.support.simulator import CHECKPOINTED
 
 STATE = b"weights"
@@ -26,6 +27,21 @@ predict = framework.pop("predict"); del framework
 """Defines `predict()`, which reads the state from within a framework's Python."""
 
 
+COMPILED = {
+    f"{name} call{', with the GIL' * gil}": f"{call(holding_gil=gil)} or {READ}"
+    for name, call in {"blocking": blocking_call, "faulting": faulting_call}.items()
+    for gil in (False, True)
+}
+"""Expressions for the state, in each way in which compiled code can get stuck in the driver."""
+
+
+def posted(machine, kind, fields):
+    """Returns these fields of each entry of a kind in the registry, which is named `e` there."""
+    with Probe(machine.env) as probe:
+        probe.run("from tfalloc_magic.gpus import registry")
+        return sorted(probe.eval(f"[{fields} for e in registry.read(registry.{kind})]"))
+
+
 def taking(mib):
     """Returns a cell that takes GPU memory, writes the state there, and defines `predict`."""
     return f"{hold(mib)}\n{write(STATE)}\n{FRAMEWORK}"
@@ -33,7 +49,7 @@ def taking(mib):
 
 class Notebook(Kernel):
     def __init__(self, machine, cwd, env, **options):
-        self.machine = machine
+        self.machine, self._comm_ids = machine, {}
         super().__init__(cwd, env={**machine.env, **env}, **options)
 
     def take(self, mib):
@@ -45,6 +61,17 @@ class Notebook(Kernel):
 
     def await_suspension(self):
         wait_until(lambda: self.suspended)
+
+    def send_to_widget(self, widget, content):
+        """Sends what a browser would to the widget in this variable. Returns the request."""
+        content = {"comm_id": self._comm_ids[widget], "data": content}
+        message = self.client.session.msg("comm_msg", content)
+        self.client.shell_channel.send(message)
+        return Result(message["msg_id"])
+
+    def add_widget(self, name, source):
+        self.ok(f"import ipywidgets; {name} = ipywidgets.{source}")
+        self._comm_ids[name] = self.eval(f"{name}.model_id")
 
     def guardians(self):
         """Returns the guardian's script, and the guardian."""

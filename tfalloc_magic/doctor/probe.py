@@ -1,18 +1,21 @@
-"""Reports on CUDA and TensorFlow from inside the interpreter that the doctor examines.
+"""Reports on CUDA and a framework from inside the interpreter that the doctor examines.
 
-That interpreter may not have tfalloc_magic, so this script imports nothing of ours.
+The argument names the framework's module; without one it is TensorFlow. The interpreter may not
+have tfalloc_magic, so this script imports nothing of ours.
 
-It prints a JSON line after each step, so that a crash shows how far it got. It lists devices but
-starts no context, so it takes no GPU memory.
+The script prints a JSON line after each step, so that a crash shows how far it got. It lists
+devices but starts no context, and so takes no GPU memory.
 """
 
 import ctypes
+import importlib
 import json
 import os
 import platform
 import sys
 import traceback
 from importlib import metadata, util
+from typing import Any
 
 
 def tell(**facts: object) -> None:
@@ -32,7 +35,7 @@ def ask_driver() -> None:
     tell(driver_cuda=version.value, cu_init=driver.cuInit(0))
 
 
-def main() -> None:
+def report_tensorflow() -> None:
     """Reports on Python, the driver, TensorFlow's import and its GPUs, in that order."""
     names = {str(package.metadata["Name"]).lower() for package in metadata.distributions()}
     builds = sorted(names & {"tensorflow", "tensorflow-cpu", "tensorflow_cpu", "tf-nightly"})
@@ -62,5 +65,48 @@ def main() -> None:
     tell(gpus=len(tf.config.list_physical_devices("GPU")))
 
 
+def _packages(prefix: str) -> list[str]:
+    names = (str(package.metadata["Name"]) for package in metadata.distributions())
+    return sorted({name for name in names if name.lower().replace("_", "-").startswith(prefix)})
+
+
+def _torch(torch: Any) -> None:
+    tell(cuda_build=bool(torch.version.cuda), cuda_version=torch.version.cuda)
+    tell(gpus=torch.cuda.device_count() if torch.cuda.is_available() else 0)
+
+
+def _jax(jax: Any) -> None:
+    plugins = _packages("jax-cuda")
+    major = plugins[0][len("jax-cuda") :][:2] if plugins else None
+    tell(cuda_build=bool(plugins), cuda_version=major)
+    # `jax.devices()` would take memory. This first step of it checks the plugin's libraries.
+    bridge = importlib.import_module("jax._src.xla_bridge")
+    bridge._discover_and_register_pjrt_plugins()
+    tell(gpus=None if "cuda" in bridge._backend_factories else 0)
+
+
+def _cupy(cupy: Any) -> None:
+    runtime = cupy.cuda.runtime
+    tell(cuda_build=True, builds=_packages("cupy"))
+    tell(cuda_version=str(runtime.runtimeGetVersion() // 1000), gpus=runtime.getDeviceCount())
+
+
+def _keras(keras: Any) -> None:
+    tell(backend=keras.backend.backend())
+
+
+def report_other(name: str) -> None:
+    """Reports on the import of PyTorch, JAX, CuPy or Keras, and then on its GPUs."""
+    step = "import_error"
+    try:
+        module = importlib.import_module(name)
+        tell(version=module.__version__, home=os.path.dirname(module.__file__ or ""))
+        step = "gpu_error"
+        {"torch": _torch, "jax": _jax, "cupy": _cupy, "keras": _keras}[name](module)
+    except BaseException as error:
+        tell(**{step: " ".join("".join(traceback.format_exception_only(error)).split())[:600]})
+    tell(finished=True)
+
+
 if __name__ == "__main__":
-    main()
+    report_other(sys.argv[1]) if sys.argv[1:] else report_tensorflow()

@@ -25,8 +25,24 @@ class State(IntEnum):
     FAILED = 3
 
 
+Step = Literal["Lock", "Checkpoint", "Restore", "Unlock"]
+AFTER: dict[Step, State] = {
+    "Lock": State.LOCKED,
+    "Checkpoint": State.CHECKPOINTED,
+    "Restore": State.LOCKED,
+    "Unlock": State.RUNNING,
+}
+"""The steps in their order, and the state to which each leads."""
+
+OUT_OF_MEMORY, ILLEGAL_STATE, NOT_SUPPORTED = 2, 401, 801
+
+
 class DriverError(SuspendError):
     """The driver has refused a call."""
+
+    def __init__(self, call: str, code: int, text: str) -> None:
+        super().__init__(f"the driver's {call} failed with error {code} ({text})")
+        self.code = code
 
 
 class Checkpointer:
@@ -41,15 +57,16 @@ class Checkpointer:
         """Returns the process's state."""
         return State(struct.unpack_from("i", self._call("GetState", b""))[0])
 
-    def do(self, step: Literal["Lock", "Checkpoint", "Restore", "Unlock"]) -> None:
+    def do(self, step: Step) -> None:
         """Takes one step. A Restore that finds too little free memory can never be tried again."""
         self._call(step, struct.pack("I", _LOCK_PATIENCE_MS) if step == "Lock" else b"")
 
     def _call(self, name: str, start: bytes) -> bytes:
         """Makes a call, whose argument is 64 bytes that are zero after `start`. Returns those."""
         argument = ctypes.create_string_buffer(start, 64)
-        if code := self._driver[f"cuCheckpointProcess{name}"](self._pid, argument):
+        function = getattr(self._driver, f"cuCheckpointProcess{name}", None)
+        if code := function(self._pid, argument) if function else NOT_SUPPORTED:
             text = ctypes.c_char_p()
             self._driver.cuGetErrorString(code, ctypes.byref(text))
-            raise DriverError(f"{name} failed with error {code}, {(text.value or b'').decode()}")
+            raise DriverError(name, code, (text.value or b"").decode())
         return argument.raw

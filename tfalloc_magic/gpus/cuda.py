@@ -6,12 +6,12 @@ process unsafe to fork.
 
 import ctypes
 import os
-import threading
 from contextlib import suppress
 from uuid import UUID
 
 _SUCCESS = 0
 _NO_DEVICE = 100
+_MPS_ENABLED = 133  # Of CUdevice_attribute.
 
 
 def _loaded_driver() -> ctypes.CDLL | None:
@@ -57,7 +57,7 @@ def device_uuids() -> list[str] | None:
     return uuids
 
 
-def _numbers_in_use() -> list[int]:
+def numbers_in_use() -> list[int]:
     """Returns CUDA's number for each GPU on which this process has a primary context."""
     driver, flags, active = _loaded_driver(), ctypes.c_uint(0), ctypes.c_int(0)
     return [
@@ -71,23 +71,19 @@ def _numbers_in_use() -> list[int]:
 
 def has_context() -> bool:
     """Returns whether this process has a primary context, and so holds memory, on any GPU."""
-    return bool(_numbers_in_use())
+    return bool(numbers_in_use())
 
 
 def contexts() -> dict[int, str]:
     """Returns the UUID of each GPU on which this process holds memory, by CUDA's number for it."""
-    numbers = _numbers_in_use()
+    numbers = numbers_in_use()
     uuids = (numbers and device_uuids()) or []
     return {number: f"GPU-{uuids[number]}" for number in numbers if uuids}
 
 
-def call_with_context(number: int, ready: threading.Event, go: threading.Event) -> None:
-    """Takes a GPU's context, sets `ready`, and at `go` makes a harmless call that needs it."""
-    driver, context, size = _loaded_driver(), ctypes.c_void_p(), ctypes.c_size_t()
-    assert driver is not None
-    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), number)
-    driver.cuCtxSetCurrent(context)
-    ready.set()
-    go.wait()
-    driver.cuMemGetInfo_v2(ctypes.byref(size), ctypes.byref(size))
-    driver.cuDevicePrimaryCtxRelease_v2(number)
+def uses_mps(number: int) -> bool:
+    """Returns whether this process's work on a GPU goes through the Multi-Process Service."""
+    driver, value = _loaded_driver(), ctypes.c_int(0)
+    if driver:
+        driver.cuDeviceGetAttribute(ctypes.byref(value), _MPS_ENABLED, number)
+    return bool(value.value)

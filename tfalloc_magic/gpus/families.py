@@ -4,15 +4,12 @@ A family is a kernel, worker or script that has a share, with the programs that 
 worker has a share of its own, and so is not of its kernel's family.
 """
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-
-import psutil
 
 from tfalloc_magic.gpus.model import Card, Process
 from tfalloc_magic.gpus.registry import Bound
+from tfalloc_magic.system import procfs
 
 
 @dataclass(frozen=True)
@@ -20,7 +17,7 @@ class Family:
     """The processes on one GPU that come under one share."""
 
     holder: int
-    """The pid of the process whose share it is, which need not be on the GPU itself."""
+    """The pid of the process that took the share, which need not be on the GPU itself."""
     share: int
     binds_all: bool
     """Whether ``cap=all`` is in force."""
@@ -28,19 +25,8 @@ class Family:
 
     @property
     def used(self) -> int:
-        """The bytes that they hold together."""
+        """The bytes that the processes hold together."""
         return sum(process.memory or 0 for process in self.processes)
-
-
-def lineage(pid: int) -> list[int]:
-    """Returns the pid, its ancestors, and last its session's leader, which an orphan keeps."""
-    pids = [pid]
-    with suppress(psutil.Error, OSError, ValueError, OverflowError):
-        while (parent := psutil.Process(pids[-1]).ppid()) and parent not in pids:
-            pids.append(parent)
-    with suppress(OSError, OverflowError):
-        pids.append(os.getsid(pid) if pid > 0 else 0)
-    return pids
 
 
 def on(card: Card, bounds: Sequence[Bound]) -> list[Family]:
@@ -48,7 +34,7 @@ def on(card: Card, bounds: Sequence[Bound]) -> list[Family]:
     here = {bound.pid: bound for bound in bounds if bound.uuid in (card.uuid, Bound.ANY_GPU)}
     members: dict[int, list[Process]] = {}
     for process in card.processes if here else ():
-        candidates = [*lineage(process.pid), process.kernel]
+        candidates = [*procfs.lineage(process.pid), process.kernel]
         if bound := next((here[pid] for pid in candidates if pid in here), None):
             here.setdefault(bound.holder, bound)  # The holder may have ended.
             members.setdefault(bound.holder, []).append(process)
@@ -61,7 +47,7 @@ def on(card: Card, bounds: Sequence[Bound]) -> list[Family]:
 def overruns(card: Card, bounds: Sequence[Bound]) -> list[Family]:
     """Returns the families that hold more than their share of this GPU."""
     used = sum(process.memory or 0 for process in card.processes)
-    if all(used <= bound.size_on(card.total) for bound in bounds):  # This saves the search.
+    if all(used <= bound.size_on(card.total) for bound in bounds):  # No search is needed.
         return []
     return [family for family in on(card, bounds) if family.used > family.share > 0]
 

@@ -1,4 +1,4 @@
-"""Reads the GPUs from NVML, and fills in from CUDA and the host what NVML cannot tell."""
+"""Reads the GPUs' figures. They come from NVML; CUDA and the host fill in what NVML cannot tell."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ _SIZES = ("total", "used", "free")
 _FROM_NVML = (*_SIZES, "processes", "utilization", "temperature", "power", "power_limit")
 
 
-def read(*, sensors: bool) -> Snapshot:
+def read(*, sensors: bool = False) -> Snapshot:
     """Returns the GPUs with their memory and pids; with `sensors`, also load, heat and power."""
     snapshot = proxy.read(nvml.read, sensors=sensors)
     if not snapshot.cards and (cards := _cards_without_nvml(snapshot.error)):

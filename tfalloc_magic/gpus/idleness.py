@@ -2,7 +2,7 @@
 
 Two kinds of evidence count. A kernel, or its server, posts when its last cell ended. And every
 process shows how much CPU it has used, so two looks at it tell whether it is at work in between.
-For a script that is all there is, and its idle time is then only a lower bound.
+A script gives only the second kind, so its idle time is a lower bound.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tfalloc_magic.activity import procfs
 from tfalloc_magic.gpus.model import Card, Process
 from tfalloc_magic.gpus.registry import Note
+from tfalloc_magic.system import procfs
 
 MIN_SPAN = 0.3
 """The seconds that must lie between two looks, since CPU time is counted in hundredths."""
@@ -27,7 +27,7 @@ _MAX_WINDOW = 200.0
 _WORKING_RATE = 10
 """Ticks in a second: a tenth of a core. A live widget and a library's heartbeat use far less."""
 _PAUSE_RATE = 1
-"""The same for a long pause, in which a short job would vanish in the average."""
+"""The rate that counts as work over a long pause, whose average would hide a short job."""
 _WORKING_LOAD = 10
 """The percentage of a GPU's load that someone on it must be causing."""
 
@@ -36,13 +36,13 @@ class _Look(NamedTuple):
     time: float
     ticks: int
     is_ready: bool
-    """Whether its main thread wants to run. On a crowded machine it may get little time."""
+    """Whether the main thread wants to run. On a crowded machine a thread may get little time."""
 
 
 class _History(NamedTuple):
     looks: tuple[_Look, ...]
     quiet_since: float
-    """When it was last seen at work or, if it never was, when it was first seen."""
+    """When the process was last seen at work or, failing that, when it was first seen."""
     has_worked: bool = False
     is_working: bool | None = None
     """`None` until two looks are far enough apart."""
@@ -53,7 +53,7 @@ def _key(process: Process) -> str:
 
 
 def _advance(history: _History, look: _Look, last_cell: float | None) -> _History:
-    """Returns the history with one more look. `last_cell` is when that ended, if it is known."""
+    """Returns the history with one more look. `last_cell` is when a cell last ended."""
     # What a cell used does not count against the time after it.
     looks = [old for old in history.looks if (last_cell or 0) <= old.time <= look.time]
     while len(looks) > 1 and look.time - looks[1].time >= _WINDOW:
@@ -72,7 +72,7 @@ def _advance(history: _History, look: _Look, last_cell: float | None) -> _Histor
 
 
 class Idleness:
-    """What is known of the holders' activity at one moment. It goes on from the one `before`."""
+    """What is known of the holders' activity at one moment. `before` is the last moment."""
 
     def __init__(self, before: Idleness | None = None) -> None:
         self._before: dict[str, _History] = before._histories if before else {}
@@ -108,6 +108,7 @@ class Idleness:
 
     def _look_at(self, process: Process, notes: list[Note]) -> None:
         """Adds to a process's history. `notes` are those about its kernel."""
+        # psutil takes twice as long for this, which a crowded machine would feel.
         if not (stat := procfs.stat(process.pid)):
             return
         key, look = _key(process), _Look(time.time(), stat.cpu_time, stat.state in "RD")
@@ -125,7 +126,7 @@ class Idleness:
     def _account_for_load(self, card: Card) -> None:
         """Counts a GPU's scripts as at work if nobody else explains its load.
 
-        One that waits for the GPU need not use the CPU.
+        A script that waits for the GPU need not use the CPU.
         """
         keys = [key for key in map(_key, card.processes) if key in self._histories]
         explained = any(self._histories[key].is_working for key in keys)

@@ -50,9 +50,39 @@ class Process:
     idle_at_least: bool = False
     """Whether it may have been idle for longer: nothing but watching it tells, as for a script."""
     over_share: int | None = None
-    """By how much it, with the other processes under the same share, exceeds that on this GPU."""
+    """By how much the processes under this one's share together exceed the share on this GPU."""
     family_share: int | None = None
-    """That share, if it is exceeded. It may be the share of a process that started this one."""
+    """The share that is exceeded, which may belong to a process that started this one."""
+
+    container: str | None = None
+    """Set for a process of another container, to a name that only those of that container have.
+    Its ``pid`` and ``kernel`` are then the pids there, and must not be used here."""
+    gives_way: bool = False
+    """Whether it is idle, and would suspend for another that needs the room."""
+    place: int | None = None
+    """A waiter's place in this GPU's queue, from 1."""
+    waiting_since: float | None = None
+    waits_for: tuple[str, ...] = ()
+    """The `key` of each holder that is in a waiter's way, or else of each waiter ahead of it."""
+    live: int | None = None
+    """What its tensors take on all its GPUs. An idle kernel or kept worker tells, as it does
+    ``cached``: what a trim would give back."""
+    cached: int | None = None
+    suspends_at: float | None = None
+    """When its timer will suspend it."""
+    only_trims: bool = False
+    """Whether it has found that suspending would free only its cache and its reservation."""
+    trimmed: bool = False
+    """Whether it is suspended in that way now, and so still on the GPU."""
+    stuck: bool = False
+    """Whether it waits for room inside a call to the driver, which cannot be interrupted."""
+    lost: bool = False
+    """Whether it was suspended, and can never be resumed."""
+
+    @property
+    def key(self) -> str:
+        """Tells it from the other processes of a snapshot, among which pids can repeat."""
+        return f"{self.container}:{self.pid}" if self.container else str(self.pid)
 
     @property
     def age(self) -> float | None:
@@ -90,7 +120,7 @@ class Card:
     reserved: tuple[Process, ...] = ()
     """Processes that have reserved a ``share`` and are not on the GPU yet."""
     waiting: tuple[Process, ...] = ()
-    """Processes that queue for a ``share``, in order of arrival."""
+    """Processes that queue for a ``share``, in the order in which they will be served."""
     unknown: Mapping[str, str] = field(default_factory=dict, hash=False)
     """Why a field is ``None``, or ``processes`` is empty, by its name."""
     suspended: tuple[Process, ...] = ()
@@ -102,6 +132,8 @@ class Card:
     """How many processes may compute on it: any number, one, or none."""
     compute_pids: tuple[int, ...] = ()
     """The processes that compute on it, as opposed to those that only draw."""
+    room: int | None = None
+    """The memory that is neither used nor reserved, and so could go to a new share."""
 
     @property
     def unattributed(self) -> int | None:

@@ -29,7 +29,7 @@ class _Proxy:
         return self._python is not None
 
     def engage(self, python: str) -> None:
-        """Sends readings to the helper. It returns once no other thread is inside NVML."""
+        """Sends readings to the helper. Returns once no other thread is inside NVML."""
         with self._lock:
             self._python = python
 
@@ -50,7 +50,7 @@ class _Proxy:
                 )
 
     def _ask(self, python: str, sensors: bool) -> Snapshot:
-        # It is put back only after a whole exchange, so that no late answer is taken for the next.
+        # The helper is put back only after a whole exchange, or a late answer would be misread.
         helper, self._helper = self._helper, None
         if helper is None or helper.poll() is not None:
             helper = subprocess.Popen(

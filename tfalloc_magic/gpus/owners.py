@@ -2,14 +2,16 @@
 
 import socket
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import psutil
 
-from tfalloc_magic.gpus import notebooks, registry
+from tfalloc_magic.gpus import neighbours, notebooks, registry, sockets, turns
 from tfalloc_magic.gpus.model import Card, Host, Process, SlurmWorker
-from tfalloc_magic.gpus.processes import ProcessInfo, ProcessTable, in_host_namespace
+from tfalloc_magic.gpus.processes import ProcessInfo, ProcessTable
+from tfalloc_magic.gpus.reservations import Reservation
+from tfalloc_magic.system import procfs
 
 # Why nothing is known about the owner of a pid, by the fields of `Process` that stay empty.
 _HIDDEN = dict.fromkeys(
@@ -23,45 +25,56 @@ def _hidden(process: Process) -> Process:
 
 
 def _awaited_work(label: registry.Label | None, info: ProcessInfo) -> str | None:
-    """Returns what a release waits for. Another user's is not named: it may quote a command."""
+    """Returns what a release waits for. Another user's is not named, even to root."""
     if not (label and label.waiting_for):
         return None
-    return label.waiting_for if info.is_ours else "unfinished work"
+    return label.waiting_for if info.is_ours else registry.UNNAMED_WORK
 
 
 class Owners:
     """Who owns each process at one moment.
 
     It joins the process table, the registry, and `kernels`: the notebook of each of a server's
-    kernels, by pid. Outside a server that is empty.
+    kernels, by pid. Outside a server `kernels` is empty.
     """
 
-    def __init__(self, table: ProcessTable, kernels: Mapping[int, str | None]) -> None:
+    def __init__(
+        self,
+        table: ProcessTable,
+        kernels: Mapping[int, str | None],
+        cards: Sequence[Card] = (),
+        reserved: Sequence[Reservation] = (),
+    ) -> None:
         self._table = table
         self._kernels = kernels
-        self._sockets = registry.socket_table()
-        labels, reservations = registry.read(self._sockets)
-        self.notes = registry.read_notes(self._sockets)
-        self.bounds = registry.read_bounds(self._sockets)
-        # While a process changes its role, both labels are up; the one with more to say wins.
-        labels.sort(key=lambda label: (label.role != "spare", label.role != "kernel", label.cell))
-        self._labels = {label.pid: label for label in labels}
-        self._reservations: dict[tuple[str, str], list[registry.Reservation]] = {}
+        self._names = sockets.names()
+        self.notes = registry.read(registry.Note, self._names)
+        self._noted = {(note.pid, note.kind): note.time for note in self.notes}
+        self._usage = {usage.pid: usage for usage in registry.read(registry.Usage, self._names)}
+        self.bounds = registry.read(registry.Bound, self._names)
+        self._labels = {label.pid: label for label in registry.read(registry.Label, self._names)}
+        self._queue = turns.Queue(cards, reserved)
+        self._entries = {(r.process, r.ticket, r.uuid): r for r in reserved if r.state == "waiting"}
+        self._keys = {r.process: neighbours.process_of(r).key for r in reserved}
+        self._next_door = [entry for entry in reserved if entry.container]
+        reservations = [entry for entry in reserved if not entry.container]
+        self._reservations: dict[tuple[str, str], list[Reservation]] = {}
         for entry in sorted(reservations, key=lambda entry: entry.ticket):
             self._reservations.setdefault((entry.uuid, entry.state), []).append(entry)
         self._posted = {entry.pid for entry in reservations} | set(self._labels)
         self._suspended = {entry.pid for entry in reservations if entry.state == "suspended"}
+        self._yielding = {entry.pid for entry in reservations if entry.state == "yielding"}
 
     def name_card(self, card: Card) -> Card:
         """Returns the GPU with its processes named, and with those that will come to it."""
-        held = self._reservations.get((card.uuid, "held"), [])
+        granted = self._reservations.get((card.uuid, "granted"), [])
         queued = self._reservations.get((card.uuid, "waiting"), [])
         suspended = self._reservations.get((card.uuid, "suspended"), [])
         # Until its worker has started, a worker's reservation has the kernel's pid.
-        starting = [entry for entry in held if entry.pid == entry.owner]
+        starting = [entry for entry in granted if entry.pid == entry.owner]
         shares: Counter[int] = Counter()
         lent: Counter[int] = Counter()
-        for entry in held:
+        for entry in granted:
             shares[entry.pid] += entry.size if entry.pid != entry.owner else 0
             lent[entry.owner] += entry.size
         processes = tuple(
@@ -75,17 +88,36 @@ class Owners:
         unused = [(pid, size - lent[pid]) for pid, size in shares.items() if pid not in present]
         unused += [(entry.pid, entry.size) for entry in starting]
         reserved = [(pid, size) for pid, size in unused if size > 0]
-        waiting = [(entry.pid, entry.size) for entry in queued]
         # A process on its way out or back has two entries for a moment: it is listed only once.
-        listed = present | {pid for pid, _ in reserved + waiting}
+        listed = present | {pid for pid, _ in reserved} | {entry.pid for entry in queued}
         resting = {entry.pid: entry.size for entry in suspended if entry.pid not in listed}
-        return replace(
+        card = replace(
             card,
             processes=processes,
             reserved=self._name_absent(reserved),
-            waiting=self._name_absent(waiting),
+            waiting=tuple(self._waiters(card)),
             suspended=self._name_absent(resting.items()),
+            room=max(0, self._queue.rooms[card.uuid]) if card.uuid in self._queue.rooms else None,
         )
+        return neighbours.add_to(card, self._next_door)
+
+    def _waiters(self, card: Card) -> Iterator[Process]:
+        """Yields those that wait for a GPU, in the order in which they will be served."""
+        requests = [request for request in self._queue.requests if card.uuid in request.needs]
+        for place, request in enumerate(requests, 1):
+            entry = self._entries[request.entry.process, request.entry.ticket, card.uuid]
+            (process,) = (
+                [neighbours.process_of(entry)]
+                if entry.container
+                else self._name_absent([(entry.pid, entry.size)])
+            )
+            in_the_way = (self._keys[who] for who in self._queue.in_the_way(request, card.uuid))
+            yield replace(
+                process,
+                place=place,
+                waiting_since=entry.ticket / 1e6,
+                waits_for=tuple(dict.fromkeys(in_the_way)),
+            )
 
     def host(self, other_kernels: Iterable[int]) -> Host:
         """Returns the host's memory, with every known kernel and worker and `other_kernels`."""
@@ -101,9 +133,10 @@ class Owners:
 
     def slurm_workers(self) -> tuple[SlurmWorker, ...]:
         """Returns the workers that processes here have on Slurm's nodes, or in its queue."""
+        jobs = registry.read(registry.SlurmJob, self._names)
         return tuple(
             self._name_slurm_worker(entry, info)
-            for entry in registry.read_slurm_jobs(self._sockets)
+            for entry in sorted(jobs, key=lambda job: job.pid)
             if (info := self._table.get(entry.pid))
         )
 
@@ -129,7 +162,7 @@ class Owners:
         """
         uses_driver = self._table.uses_driver(pid)
         if uses_driver is None:  # We may not look into another user's process.
-            return in_host_namespace() or pid in self._posted
+            return procfs.in_host_namespace() or pid in self._posted
         return uses_driver
 
     def _is_kernel(self, info: ProcessInfo) -> bool:
@@ -138,7 +171,7 @@ class Owners:
             return label.role == "kernel"
         if info.pid in self._kernels:
             return True
-        # A server starts a kernel of any language so. As pid 1 it also inherits their orphans.
+        # This finds a server's kernels of any language. But pid 1 also inherits their orphans.
         if info.parent == info.server != 1 and info.session == info.pid:
             return True
         if info.connection_file is None:
@@ -164,8 +197,8 @@ class Owners:
             return leader
         if orphan.server is None:
             return None
-        # It has a session of its own, but still the kernel's environment. Two kernels may have
-        # that, if both began as Untitled.ipynb, and then there is no telling.
+        # The orphan has a session of its own, but still its kernel's environment. Two kernels
+        # that began as Untitled.ipynb have the same environment, and then there is no telling.
         alike = [
             kernel
             for kernel in self._table.children(orphan.server)
@@ -196,7 +229,7 @@ class Owners:
         if not lineage:
             return _hidden(replace(process, share=share))
         info, pids = lineage[0], [ancestor.pid for ancestor in lineage]
-        label = self._labels.get(process.pid)
+        label, usage = self._labels.get(process.pid), self._usage.get(process.pid)
         nearest_kernel = next((each.pid for each in lineage if self._is_kernel(each)), None)
         # A server's kernel may be a wrapper, such as `conda run`, around the real one.
         server_kernel = next((pid for pid in pids if pid in self._kernels), None)
@@ -207,7 +240,7 @@ class Owners:
             role = label.role
         elif nearest_kernel:
             role = "kernel" if nearest_kernel == process.pid else "child"
-        elif info.server:  # It has outlived the kernel that started it.
+        elif info.server:  # The process has outlived the kernel that started it.
             role = "child"
         return replace(
             process,
@@ -222,4 +255,12 @@ class Owners:
             release_at=(label.release_at or None) if label else None,
             waiting_for=_awaited_work(label, info),
             host_memory=info.resident_memory(),
+            gives_way=process.pid in self._yielding,
+            live=usage.live if usage else None,
+            cached=usage.cached if usage else None,
+            suspends_at=self._noted.get((process.pid, "suspends")) or None,
+            only_trims=(process.pid, "trims") in self._noted,
+            trimmed=(process.pid, "trimmed") in self._noted,
+            stuck=(process.pid, "stuck") in self._noted,
+            lost=(process.pid, "lost") in self._noted,
         )

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,16 +11,13 @@ from typing import TypeVar
 
 import psutil
 
-from tfalloc_magic.activity import procfs
+from tfalloc_magic.system import procfs
 
 _T = TypeVar("_T")
 
 _CACHE_SECONDS = 10.0
 _MAX_COMMAND_LENGTH = 400
 _KERNEL_MODULES = {"colab_kernel_launcher", "ipykernel", "ipykernel_launcher", "xpython_launcher"}
-_HOST_PID_NAMESPACE = "pid:[4026531836]"  # A constant of Linux.
-# /dev/dxg is the GPU's device under WSL.
-_DRIVER_MAPPING = re.compile(rb"/libcuda\.so|/dev/nvidia|/dev/dxg")
 
 
 @dataclass(frozen=True)
@@ -34,10 +29,11 @@ class ProcessInfo:
     started: float
     parent: int
     session: int | None
-    """The leader of its session. A kernel leads its own, and `nohup` does not leave that."""
+    """The leader of its session. A kernel leads its own, and `nohup` stays in that session."""
     is_ours: bool
     """Whether it runs as this user."""
     user: str | None
+    """The hub's user, if there is one and we may read it."""
     command: str | None
     command_hash: int
     """The hash of its whole command line, of which `command` may be only a part."""
@@ -48,7 +44,7 @@ class ProcessInfo:
     server: int | None
     """The pid of the Jupyter server that its environment comes from, by way of a kernel."""
     expires: float
-    """The monotonic time at which this is to be looked up again."""
+    """The monotonic time at which the process is to be looked up again."""
 
     def resident_memory(self) -> int | None:
         """Returns the bytes of host memory that it uses now, or `None` once it has ended."""
@@ -108,7 +104,7 @@ def _inspect(process: psutil.Process) -> ProcessInfo:
             parent=process.ppid(),
             session=_ask(lambda: os.getsid(process.pid)) if hasattr(os, "getsid") else None,
             is_ours=is_ours,
-            user=_ask(process.username),
+            user=_encodable(variables.get("JUPYTERHUB_USER", "")) or _ask(process.username),
             command=command and _encodable(command[:_MAX_COMMAND_LENGTH]),
             command_hash=hash(tuple(words)),
             connection_file=_connection_file(words),
@@ -118,21 +114,8 @@ def _inspect(process: psutil.Process) -> ProcessInfo:
         )
 
 
-@functools.cache
-def in_host_namespace() -> bool:
-    """Returns whether this process sees the host's pids, as it does outside a container."""
-    namespace = _ask(lambda: os.readlink("/proc/self/ns/pid"))
-    return namespace == _HOST_PID_NAMESPACE or sys.platform != "linux"
-
-
-def _maps_driver(pid: int) -> bool:
-    """Returns whether the process has the driver's library or device mapped into its memory."""
-    with open(f"/proc/{pid}/maps", "rb") as maps:
-        return _DRIVER_MAPPING.search(maps.read()) is not None
-
-
 class ProcessTable:
-    """The processes at one moment. It reuses what the table `before` it found out."""
+    """The processes at one moment. What the table `before` has found out is reused."""
 
     def __init__(self, before: ProcessTable | None = None) -> None:
         self._seen: dict[int, ProcessInfo | None] = {}
@@ -163,7 +146,7 @@ class ProcessTable:
         info = self.get(pid)
         if info is None:
             return False
-        loaded = info.process in self._driver_users_before or _ask(lambda: _maps_driver(pid))
+        loaded = info.process in self._driver_users_before or _ask(lambda: procfs.maps_driver(pid))
         if loaded:
             self._driver_users.add(info.process)
         return loaded
@@ -181,7 +164,7 @@ class ProcessTable:
         return list(lineage.values())
 
     def children(self, pid: int) -> list[ProcessInfo]:
-        """Returns the processes whose parent has this pid."""
+        """Returns a process's children. psutil would read every process on the machine."""
         self._child_finder = self._child_finder or procfs.child_finder()
         return [info for child in self._child_finder(pid) if (info := self.get(child))]
 

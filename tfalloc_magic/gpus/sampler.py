@@ -8,12 +8,12 @@ from pathlib import Path
 
 import psutil
 
-from tfalloc_magic.gpus import families, hardware
+from tfalloc_magic.gpus import families, hardware, reservations
 from tfalloc_magic.gpus.idleness import MIN_SPAN, Idleness
 from tfalloc_magic.gpus.model import Snapshot
 from tfalloc_magic.gpus.owners import Owners
 from tfalloc_magic.gpus.processes import ProcessTable
-from tfalloc_magic.units import MIB
+from tfalloc_magic.system.units import MIB
 
 # An idle GPU shows a few MiB. More than this, with no process listed, is someone's.
 _IDLE_GPU_USE = 64 * MIB
@@ -35,9 +35,9 @@ def snapshot() -> Snapshot:
 def snapshot_with(kernels: Mapping[int, str | None]) -> Snapshot:
     """Returns a snapshot for a server, whose `kernels` gives each kernel's notebook by its pid."""
     global _last_table, _last_idleness
-    unnamed = hardware.read(sensors=True)
+    unnamed, reserved = reservations.survey(sensors=True)
     table = ProcessTable(_last_table)
-    owners = Owners(table, kernels)
+    owners = Owners(table, kernels, unnamed.cards, reserved)
     idleness = Idleness(_last_idleness)
     named = idleness.mark([owners.name_card(card) for card in unnamed.cards], owners.notes)
     named = tuple(families.mark(card, owners.bounds) for card in named)
@@ -73,7 +73,7 @@ def remembering(file: Path) -> Iterator[None]:
 
 def cards() -> Snapshot:
     """Returns a cheaper snapshot, with only the GPUs' memory and pids."""
-    return hardware.read(sensors=False)
+    return hardware.read()
 
 
 def memory_of(pids: Iterable[int]) -> int | None:

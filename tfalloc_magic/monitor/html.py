@@ -1,4 +1,7 @@
-"""Renders a view as HTML, in pieces, so that the widget can send only those that changed."""
+"""Renders a view as HTML, in pieces, so that the widget can send only the pieces that changed.
+
+`bundle` joins the pieces into the static view, an output that needs no kernel to be read.
+"""
 
 import itertools
 import os
@@ -8,11 +11,12 @@ from html import escape
 from importlib import resources
 
 from tfalloc_magic.gpus.model import Process, Snapshot
+from tfalloc_magic.monitor import terminal as text
 from tfalloc_magic.monitor import wording
-from tfalloc_magic.monitor.view_model import Place, Row, Segment, View
+from tfalloc_magic.monitor.view_model import Place, Row, Segment, View, breakdown
 
-_COLUMNS = ("Owner", "Role", "On", "Memory", "Share", "User", "PID", "Age", "Idle")
-_MAX_NAME_LENGTH = 40
+_COLUMNS = ("Owner", "State", "Use", "Memory", "Share", "On", "Role", "User", "PID")
+_MAX_NAME_LENGTH = 32
 
 _Point = tuple[float, int]
 
@@ -30,12 +34,12 @@ def _is_mine(process: Process | None) -> bool:
 
 def heading(place: Place) -> str:
     """Returns the line above a bar: the GPU's name, its sensors, and how full it is."""
-    usage = "" if place.error else wording.usage(place.used, place.total)
+    room = "" if place.room is None else f", <b>room for {wording.room(place.room)}</b>"
     return (
         f'<div class="tfm-heading"><b>{place.label}</b> '
         f'<span class="tfm-name">{escape(wording.printable(place.name))}</span> '
         f'<span class="tfm-muted">{wording.sensors(place.card)}</span> '
-        f'<b class="tfm-fill">{usage}</b></div>'
+        f'<span class="tfm-fill">{"" if place.error else place.usage()}{room}</span></div>'
     )
 
 
@@ -43,19 +47,17 @@ def bar(place: Place) -> str:
     """Returns the bar that divides a place among its holders, or the reason why there is none."""
     if place.error:
         return f'<div class="tfm-error">{wording.NOT_AVAILABLE}: {escape(place.error)}</div>'
-    segments = "".join(_segment(segment, place) for segment in place.segments())
-    label = f"{place.label}: {wording.usage(place.used, place.total)}"
-    return f'<div class="tfm-bar" role="img" aria-label="{label}">{segments}</div>'
+    return _bar(place.segments(), place.total or 1, f"{place.label}: {place.usage()}")
 
 
-def _segment(segment: Segment, place: Place) -> str:
-    process = segment.process
-    name = wording.printable(wording.owner(process)) if process else place.remainder
-    title = f"{name}: {wording.size(segment.size)}" + " reserved" * (segment.kind == "reserved")
-    return (
-        f'<span class="tfm-{segment.kind}{" tfm-mine" * _is_mine(process)}" title="{escape(title)}"'
-        f' style="width:{place.percent(segment.size):.1f}%;color:{segment.colour}"></span>'
+def _bar(segments: list[Segment], whole: int, label: str) -> str:
+    parts = "".join(
+        f'<span class="tfm-{part.kind}{" tfm-mine" * _is_mine(part.process)}"'
+        f' title="{escape(str(part))}"'
+        f' style="width:{100 * part.size / whole:.1f}%;color:{part.colour}"></span>'
+        for part in segments
     )
+    return f'<div class="tfm-bar" role="img" aria-label="{escape(label)}">{parts}</div>'
 
 
 def history(memory: Sequence[int | None], load: Sequence[int | None]) -> str:
@@ -96,28 +98,33 @@ def table(view: View) -> str:
     rows = list(view.rows())
     if not rows:
         return f'<div class="tfm-muted">{wording.nobody(view.snapshot)}</div>'
-    columns = [name for name in _COLUMNS if any(row.cells.get(name) for row in rows)]
+    filled = {"Use", *(name for row in rows for name, cell in row.cells.items() if cell)}
+    columns = [name for name in _COLUMNS if name in filled]
     head = "".join(f'<th class="tfm-{name.lower()}">{name}</th>' for name in columns)
-    body = "".join(_row(row, columns) for row in rows)
+    largest = max((holding.taken for holding in view.holdings), default=0)
+    body = "".join(_row(row, columns, largest) for row in rows)
     return f'<div class="tfm-table"><table><tr>{head}</tr>{body}</table></div>'
 
 
-def _row(row: Row, columns: list[str]) -> str:
+def _row(row: Row, columns: list[str], largest: int) -> str:
+    """Returns a row, whose bar is full at `largest` bytes."""
+    process = row.holding.process if row.holding else None
     cells = {name: escape(row.cells.get(name, "")) for name in columns}
-    mine, name = _is_mine(row.process), wording.shorten(row.cells["Owner"], _MAX_NAME_LENGTH)
+    mine, name = _is_mine(process), wording.shorten(row.cells["Owner"], _MAX_NAME_LENGTH)
     cells["Owner"] = (
         f'<span class="tfm-dot" style="color:{row.colour}"></span>{escape(name)}'
         + ' <span class="tfm-tag">this notebook</span>' * mine
     )
-    details = (row.process.notebook, row.process.command) if row.process else ()
+    segments = breakdown([row.holding]) if row.holding else []
+    cells["Use"] = _bar(segments, largest, ", ".join(map(str, segments)))
+    details = (process.notebook, process.command, row.note) if process else ()
     title = "\n".join(wording.printable(text) for text in details if text)
-    body = "".join(f'<td class="tfm-{name.lower()}">{cell}</td>' for name, cell in cells.items())
-    lines = [body]
-    if row.note:
-        lines.append(f'<td class="tfm-note" colspan="{len(columns)}">{escape(row.note)}</td>')
-    return "".join(
-        f'<tr class="{"tfm-mine" * mine}" title="{escape(title)}">{line}</tr>' for line in lines
-    )
+    state = row.cells.get("State", "").partition(" ")[0]
+    lines = ["".join(f'<td class="tfm-{name.lower()}">{cell}</td>' for name, cell in cells.items())]
+    if row.note and not (row.holding and row.holding.is_away):
+        lines.append(f'<td class="tfm-note" colspan="{len(cells)}">{escape(row.note)}</td>')
+    start = f'<tr class="tfm-is-{state}{" tfm-mine" * mine}" title="{escape(title)}">'
+    return "".join(f"{start}{line}</tr>" for line in lines)
 
 
 def taken(snapshot: Snapshot) -> str:
@@ -128,7 +135,7 @@ def taken(snapshot: Snapshot) -> str:
 def clock(snapshot: Snapshot, paused: bool = False) -> str:
     """Returns the live widget's time. Unless it is replaced soon, the style sheet marks it as old.
 
-    That takes no message, which a kernel that has died or lost its connection could not send.
+    The marking needs no message, which a dead or disconnected kernel could not send.
     """
     advice = "Run any cell to go on." if paused else "If that lasts, run %tfalloc monitor again."
     return (
@@ -141,3 +148,18 @@ def clock(snapshot: Snapshot, paused: bool = False) -> str:
 
 def notices(view: View) -> str:
     return "".join(f'<div class="tfm-muted">{escape(notice)}</div>' for notice in view.notices)
+
+
+def bundle(snapshot: Snapshot) -> dict[str, str]:
+    """Returns a MIME bundle, with plain text and dated HTML."""
+    view = View(snapshot)
+    places = "".join(
+        f'<div class="tfm-place">{heading(place)}{bar(place)}</div>' for place in view.places
+    )
+    return {
+        "text/plain": text.plain(view),
+        "text/html": (
+            f'{style()}<div class="tfm">{places}{table(view)}'
+            f'{notices(view)}<div class="tfm-muted">As of {taken(snapshot)}</div></div>'
+        ),
+    }

@@ -1,7 +1,7 @@
-"""Lets the server ask a kernel what an action would cost, even while that runs a cell.
+"""Lets the server ask a kernel what an action would cost, even while the kernel runs a cell.
 
 Jupyter's own channels would not do: a busy kernel answers nothing there, and a request counts as
-activity. So a kernel that has loaded the extension listens on a socket of the registry. A question
+activity. So a kernel that has loaded the extension listens on an abstract socket. A question
 is one line, and its answer is JSON. Each end talks only to a process of its own user.
 """
 
@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tfalloc_magic.gpus import registry
-from tfalloc_magic.platforms import IS_LINUX
+from tfalloc_magic.gpus import sockets
+from tfalloc_magic.system.platforms import IS_LINUX
 
 _TIMEOUT = 5.0
 _CREDENTIALS = struct.Struct("iII")
@@ -33,7 +33,7 @@ def ask(kernel: int, question: str, timeout: float = _TIMEOUT) -> Any:
         return None
     with suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(timeout)
-        connection.connect(registry.address(f"Q/{kernel}"))
+        connection.connect(sockets.address(f"Q/{kernel}"))
         if _peer(connection) == (kernel, os.geteuid()):
             connection.sendall(f"{question}\n".encode())
             with connection.makefile("rb") as answer:
@@ -49,7 +49,7 @@ class Answerer:
         self._socket: socket.socket | None = None
         # Without a descriptor or a thread, the sidebar's dialogs only say less.
         with suppress(OSError, RuntimeError):
-            self._socket = registry.bind(f"Q/{os.getpid()}") if IS_LINUX else None
+            self._socket = sockets.bind(f"Q/{os.getpid()}") if IS_LINUX else None
             # Where the name could not be bound, listening would take some other one.
             if self._socket and self._socket.getsockname():
                 self._socket.setblocking(True)  # Whatever `socket.setdefaulttimeout` has said.

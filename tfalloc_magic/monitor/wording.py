@@ -7,9 +7,12 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from tfalloc_magic.gpus.model import Card, Process, SlurmWorker, Snapshot
-from tfalloc_magic.units import format_duration, format_size
+from tfalloc_magic.system.units import GIB, format_duration, format_size
 
 NOT_AVAILABLE = "n/a"
+
+IDLE_AFTER = 60
+"""Seconds without work until a view calls a process idle. Its user is still reading before."""
 
 _DAY = 86400
 # What a notice calls each field that may have no figure.
@@ -21,6 +24,7 @@ _GPU_FIELDS = {
     "power": "power",
 }
 _PROCESS_FIELDS = {"memory": "memory by process", "user": "owner"}
+WORKERS = ("worker", "kept", "task")
 # The roles that are not shown by their own name.
 _ROLES = {"kept": "kept worker", "child": "subprocess", "spare": "spare worker"}
 
@@ -66,6 +70,11 @@ def size(value: int | None) -> str:
     return NOT_AVAILABLE if value is None else format_size(value)
 
 
+def room(value: int | None) -> str:
+    """Rounds down, so that a GPU never seems to have room for a share that does not fit."""
+    return size(value and (value if value < GIB else value * 10 // GIB * GIB // 10))
+
+
 def gpu_label(card: Card) -> str:
     """Returns ``GPU 1``, or ``GPU 1:0`` for a MIG slice."""
     return f"GPU {card.index}" + ("" if card.mig_index is None else f":{card.mig_index}")
@@ -73,6 +82,7 @@ def gpu_label(card: Card) -> str:
 
 def places(labels: Sequence[str]) -> str:
     """Joins the labels of GPUs, as in ``GPUs 0-3, 6``."""
+    labels = list(dict.fromkeys(labels))
     if len(labels) == 1:
         return labels[0]
     runs: list[list[str]] = []
@@ -84,22 +94,14 @@ def places(labels: Sequence[str]) -> str:
     return "GPUs " + ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(r) for r in runs)
 
 
-def usage(used: int | None, total: int | None) -> str:
-    """Returns how full a GPU is, as in ``4 GiB of 16 GiB``."""
-    return f"memory {NOT_AVAILABLE}" if used is None else f"{size(used)} of {size(total)}"
-
-
-def load(card: Card) -> str:
-    return "load " + (NOT_AVAILABLE if card.utilization is None else f"{card.utilization}%")
-
-
 def sensors(card: Card | None) -> str:
     """Returns ``load 87% · 62 °C · 210 W``, or nothing for the host or a GPU that has failed."""
     if card is None or card.error:
         return ""
     heat = f"temperature {NOT_AVAILABLE}" if card.temperature is None else f"{card.temperature} °C"
     power = f"power {NOT_AVAILABLE}" if card.power is None else f"{card.power:.0f} W"
-    return f"{load(card)} · {heat} · {power}"
+    load = NOT_AVAILABLE if card.utilization is None else f"{card.utilization}%"
+    return f"load {load} · {heat} · {power}"
 
 
 def notices(snapshot: Snapshot) -> list[str]:
@@ -109,7 +111,7 @@ def notices(snapshot: Snapshot) -> list[str]:
     """
     if not snapshot.cards:
         why = snapshot.error or "The NVIDIA driver lists no GPU."
-        return [f"{why} Showing host memory instead."]
+        return [printable(f"{why} Showing host memory instead.")]
     fields: dict[tuple[str, str], list[str]] = {}
     for card in snapshot.cards:
         reasons = {name: card.unknown.get(field) for field, name in _GPU_FIELDS.items()}
@@ -122,7 +124,7 @@ def notices(snapshot: Snapshot) -> list[str]:
     gpus: dict[str, list[str]] = {}
     for (label, why), names in fields.items():
         gpus.setdefault(f"{', '.join(names)} {NOT_AVAILABLE}: {why}.", []).append(label)
-    return [f"{', '.join(labels)}: {text}" for text, labels in gpus.items()]
+    return [printable(f"{', '.join(labels)}: {text}") for text, labels in gpus.items()]
 
 
 def notebook(process: Process) -> str | None:
@@ -148,6 +150,8 @@ def nameless_owner(process: Process) -> str | None:
     """Describes an owner that neither a notebook nor its command names, as in ``kernel 4242``."""
     if notebook(process):
         return None
+    if process.container:
+        return "another container"
     if process.started is None:
         return "unknown owner"
     if process.role == "kernel":
@@ -181,21 +185,36 @@ def is_resting(process: Process) -> bool:
     return process.role == "kept" and bool(process.release_at or process.waiting_for)
 
 
-def suspension(process: Process) -> str:
-    """Returns what a suspended process uses now, and what it will need."""
-    return f"uses {size(process.host_memory)} of host memory, needs {size(process.share)} to resume"
+def runs_code(process: Process) -> bool:
+    """Returns whether the process is a worker that runs a cell or a call."""
+    return process.role in WORKERS and not is_resting(process)
+
+
+def turn(waiter: Process, count: int, names: list[str]) -> str:
+    """Returns ``2nd in line for 8 x 3 GiB; waits for a.ipynb``. A sweep asks `count` times."""
+    place = waiter.place or 1
+    ending = "th" if 10 < place % 100 < 14 else {1: "st", 2: "nd", 3: "rd"}.get(place % 10, "th")
+    wanted = f"{count} x " * (count > 1) + size(waiter.share)
+    whom = ", ".join(names[:2]) + f" and {len(names) - 2} more" * (len(names) > 2)
+    return printable(f"{place}{ending} in line for {wanted}" + f"; waits for {whom}" * bool(names))
+
+
+def remarks(process: Process) -> list[str]:
+    """Returns what a suspended process uses and needs, and what a worker's release waits for."""
+    uses, needs = size(process.host_memory), size(process.share)
+    is_away = process.suspended and not process.lost
+    found = (
+        is_away and f"uses {uses} of host memory, needs {needs} to resume",
+        process.waiting_for and f"release waits for {printable(process.waiting_for)}",
+    )
+    return [text for text in found if text]
 
 
 def excess(process: Process) -> str | None:
-    """Returns by how much a process, with the others under its share, exceeds that."""
+    """Returns by how much a process and the others under its share exceed the share."""
     if not process.over_share:
         return None
     return f"over its share of {size(process.family_share)} by {size(process.over_share)}"
-
-
-def awaited_work(process: Process) -> str | None:
-    """Returns what keeps a kept worker from its release, as in ``release waits for thread fit``."""
-    return process.waiting_for and f"release waits for {printable(process.waiting_for)}"
 
 
 def seconds_to_release(process: Process, now: float) -> float | None:
@@ -223,9 +242,15 @@ def age(process: Process) -> str:
 
 def idle_time(since: float | None, at_least: bool, now: float) -> str:
     """Returns ``12 min``, or ``12 min+`` for a lower bound. It is empty during the first minute."""
-    if since is None or now - since < 60:
+    if since is None or now - since < IDLE_AFTER:
         return ""
     return rough_duration(now - since) + "+" * at_least
+
+
+def countdown(seconds: float) -> str:
+    """Returns ``1:05``, or ``1 h 6 min`` from an hour."""
+    whole = max(0, int(seconds))
+    return f"{whole // 60}:{whole % 60:02}" if whole < 3600 else format_duration(whole)
 
 
 def rough_duration(seconds: float) -> str:

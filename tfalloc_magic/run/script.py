@@ -5,34 +5,34 @@ import json
 import os
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from tfalloc_magic.frameworks import lifecycle
-from tfalloc_magic.gpus import registry
-from tfalloc_magic.notices import say
+from tfalloc_magic.gpus import reservations
 from tfalloc_magic.settings import Scope, Settings, parse
-from tfalloc_magic.shares import children
+from tfalloc_magic.shares import environment, memory
 from tfalloc_magic.shares.limits import thread_failure_advice
 from tfalloc_magic.shares.plan import Plan
-from tfalloc_magic.shares.process import this_process
+from tfalloc_magic.shares.process import Layer, this_process
+from tfalloc_magic.system.notices import say
 
 VARIABLE = "_TFALLOC_RUN"
 """The environment variable that tells the script's interpreter what to apply."""
 
 
-def encode(plan: Plan, settings: Settings, reservation_fds: list[int], logged: bool) -> str:
+def encode(plan: Plan, settings: Settings, bequests: list[Any], logged: bool) -> str:
     """Returns the value of `VARIABLE`. `logged` says that the output goes through a pipe to us."""
     words = settings.pick(Scope.PROCESS.keys).words()
-    return json.dumps([plan.to_json(), words, reservation_fds, logged])
+    return json.dumps([plan.to_json(), words, bequests, logged])
 
 
 def prepare() -> None:
     """Applies the share of ``tfalloc run``."""
-    plan_json, words, reservation_fds, logged = json.loads(os.environ.pop(VARIABLE))
+    plan_json, words, bequests, logged = json.loads(os.environ.pop(VARIABLE))
     plan = Plan.from_json(plan_json)
-    registry.inherit(reservation_fds)
-    lifecycle.register()
-    this_process.inherit_plan(plan, parse(words))
+    reservations.inherit(bequests)
+    memory.register()
+    this_process.apply(Layer("parent", parse(words), plan))
     if logged and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # Or a kill would lose the last lines.
     _add_advice(logged)
@@ -40,7 +40,7 @@ def prepare() -> None:
 
 def join_parent() -> None:
     """Applies the share of the process that started this program, unless it has taken its own."""
-    parent = children.inherited()
+    parent = environment.inherited()
     if parent is None or this_process.binds_frameworks():
         return
     path = list(sys.path)
@@ -50,8 +50,14 @@ def join_parent() -> None:
             import tfalloc_magic.gpus.sampler  # noqa: F401
     finally:
         sys.path[:] = path
-    lifecycle.register()
-    this_process.join(parent)
+    memory.register()
+    settings, plan = parse(parent.settings), Plan.from_json(parent.plan) if parent.plan else None
+    if plan and plan.mask != os.environ.get(environment.MASK):  # The program was given other GPUs.
+        settings, plan = replace(settings, gpu=None), None
+    this_process.programs.holders_use = parent.holders_use
+    is_reserved = parent.is_reserved and plan is not None
+    this_process.apply(Layer("parent", settings, plan, parent.holder, is_reserved))
+    this_process.programs.join()
     _add_advice(logged=False)
 
 
@@ -62,9 +68,7 @@ def _add_advice(logged: bool) -> None:
     def advise(kind: type[BaseException], error: BaseException, trace: Any) -> None:
         report(kind, error, trace)
         plan = this_process.plan or Plan()
-        if kind.__name__ == "ResourceExhaustedError":
-            say(plan.out_of_memory_advice())
-        elif advice := plan.advice_for(f"{kind.__name__}: {error}"):
+        if advice := plan.advice_for(f"{kind.__name__}: {error}"):
             say(advice)
         elif not logged and (advice := thread_failure_advice(str(error))):
             say(advice)  # With a log, `watch` finds the failure there and gives the advice.

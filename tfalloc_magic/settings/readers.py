@@ -16,7 +16,7 @@ from difflib import get_close_matches
 from fractions import Fraction
 from typing import Literal
 
-from tfalloc_magic.units import MIB
+from tfalloc_magic.system.units import MIB
 
 YEAR = 365 * 86400.0
 """The longest duration. ``never`` and ``forever`` stand for it."""
@@ -37,22 +37,7 @@ _LOOKALIKES = str.maketrans(
 _NUMBER = r"\+?(?:\d+(?:[.,_]\d+)*\.?|[.,]\d+)(?:e[+-]?\d{1,2})?"
 _YES = ("on", "true", "yes", "y", "1", "enable", "enabled")
 _NO = ("off", "false", "no", "n", "0", "disable", "disabled")
-_NO_TIME = ("off", "no", "none", "false")
 _ZERO_SHARE = "a share must be above 0. To use no GPU, write gpu=none"
-_GPU_WORDS = {
-    **dict.fromkeys(
-        ("one", "single", "on", "yes", "true", "best", "free", "freest", "gpu", "cuda"),
-        "write gpu=auto for the freest GPU, or a GPU's number, as in gpu=0",
-    ),
-    **{
-        word: f"write gpu=auto:{count} for the {word} freest GPUs, or a GPU's number, as in gpu=0"
-        for count, word in enumerate(("two", "three", "four", "five", "six", "seven", "eight"), 2)
-    },
-    **{word: f"write gpu={n}" for n, word in enumerate(("first", "second", "third", "fourth"))},
-    "zero": "write gpu=0 for the first GPU, or gpu=none for the CPU",
-    "both": "write gpu=all",
-}
-"""What to write in place of a word that describes a choice of GPUs."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +65,11 @@ def _folded(text: str) -> str:
     return normalize(text).lower()
 
 
+def is_off(text: str) -> bool:
+    """Returns whether a value is one of the words that take a setting back."""
+    return _folded(text) in ("off", "none", "no", "false")
+
+
 def _items(text: str) -> list[str]:
     """Splits a list, with or without brackets around it and quotes around its items."""
     inner = re.sub(r"^[\[({](.*)[\])}]$", r"\1", normalize(text), flags=re.DOTALL)
@@ -99,7 +89,7 @@ def _number(text: str, unit: str = "") -> Fraction:
 
 def _misspelt(word: str, choices: Iterable[str], forms: str) -> ValueError:
     """Returns an error that suggests the nearest choice, or else the `forms` that are taken."""
-    near = get_close_matches(word[:20], choices, 1)
+    near = get_close_matches(word[:20], choices, 1, 0.65)
     return ValueError(f"did you mean {{key}}={near[0]}?" if near else f"write {forms}")
 
 
@@ -115,8 +105,6 @@ def gpu(text: str) -> GpuChoice:
         if not 1 <= wanted <= _MAX_GPUS:
             raise ValueError(f"auto takes 1 to {_MAX_GPUS} GPUs, as in gpu=auto:2")
         return GpuChoice("auto", count=wanted)
-    if advice := _GPU_WORDS.get(word):  # By their spelling, "one" and "on" are nearest to "none".
-        raise ValueError(advice)
     names = [name for item in _items(text) for name in _gpu_names(item)]
     if not 1 <= len(names) <= _MAX_GPUS:
         raise ValueError(f"name 1 to {_MAX_GPUS} GPUs, or write gpu=none for the CPU")
@@ -136,8 +124,12 @@ def _gpu_names(item: str) -> list[str]:
         return [f"{int(found[1])}:{int(found[2])}"]
     if found := re.fullmatch(r"(gpu-|mig-gpu-|mig-)([0-9a-f][0-9a-f/-]{0,47})", word):
         return [found[1].upper() + found[2]]
-    forms = "a GPU's number or UUID, a list such as 0,1, or auto, auto:2, all or none"
-    raise _misspelt(word, ["auto", "all", "none"], forms)
+    forms = (
+        "gpu=auto for the freest GPU, or gpu=auto:2 for two; a GPU's number or UUID, as in gpu=0; "
+        "a list such as 0,1; all; or none"
+    )
+    # `none` is never suggested: "one" and "on" are spelt much like it, and mean the opposite.
+    raise _misspelt(word, ["auto", "all"], forms)
 
 
 def fraction(text: str) -> float:
@@ -172,7 +164,7 @@ def size(text: str) -> int:
     if not found:
         if (percent := re.fullmatch(rf"({_NUMBER})\s*%", word)) and 0 < _number(percent[1]) <= 100:
             raise ValueError(f"it needs a size. For a share of the GPU, write frac={word}")
-        raise ValueError("write a size such as 8GB or 512MiB")
+        raise ValueError("write a size such as {key}=8GB or 512MiB")
     value = _number(found[1], word[found.end(1) :].strip().upper())
     if found[2]:
         value *= 1024 ** ("kmgt".index(found[2]) + 1)
@@ -191,6 +183,16 @@ def positive_size(text: str) -> int:
     if value := size(text):
         return value
     raise ValueError(_ZERO_SHARE)
+
+
+def quota(text: str) -> int | float:
+    """Reads a size as an int, or a part of all the GPUs as a float."""
+    word = _folded(text)
+    is_size = re.fullmatch(rf"{_NUMBER}\s*(?!p)[a-z]+", word)
+    with suppress(ValueError):
+        if (value := size(text) if is_size else fraction(text)) and (is_size or value <= 1):
+            return value
+    raise ValueError("write a size such as 24GB, a part of all the GPUs such as 50%, or off")
 
 
 _SECONDS = {
@@ -219,7 +221,10 @@ def duration(text: str) -> float:
         found = re.match(rf"({_NUMBER})\s*([a-z]+)\s*", word)
         scales = [s for unit, s in _SECONDS.items() if found and re.fullmatch(unit, found[2])]
         if not found or not scales:
-            raise ValueError("write a duration such as 90s, 5m or 1h30m")
+            units = ("seconds", "minutes", "hours", "days")
+            if found and not total and (near := get_close_matches(found[2], units, 1, 0.7)):
+                raise ValueError(f"did you mean {{key}}={found[1]}{near[0][0]}?")
+            raise ValueError("write a duration such as {key}=90s, 5m or 1h30m")
         total += _number(found[1], found[2]) * scales[0]
         if not (word := word[found.end() :]):
             break
@@ -230,17 +235,17 @@ def duration(text: str) -> float:
 
 def wait(text: str) -> float:
     """Reads how long to queue. ``off`` and ``never`` mean not at all."""
-    return 0.0 if _folded(text) in (*_NO_TIME, "never") else duration(text)
+    return 0.0 if is_off(text) or _folded(text) == "never" else duration(text)
 
 
 def time_limit(text: str) -> float:
     """Reads the time after which something ends. ``off`` and ``never`` mean no limit."""
-    return YEAR if _folded(text) in _NO_TIME else duration(text)
+    return YEAR if is_off(text) else duration(text)
 
 
 def positive_time_limit(text: str) -> float:
     """Reads a time limit that cannot be 0."""
-    if value := time_limit(text):
+    if value := duration(text):
         return value
     raise ValueError("it must be above 0. For no limit, write {key}=never")
 
@@ -259,9 +264,8 @@ def suspend(text: str) -> float | str:
     except ValueError:
         if re.search(r"\d", word):
             raise
-        near = get_close_matches(word[:20], ["demand", "now", "off"], 1, 0.65)
-        advice = "write how long it may be idle, such as 2m, or demand, now or off"
-        raise ValueError(f"did you mean {{key}}={near[0]}?" if near else advice) from None
+        forms = "how long it may be idle, such as 2m, or demand, now or off"
+        raise _misspelt(word, ["demand", "now", "off"], forms) from None
     # A bare 0 could as well mean off.
     if word == "0":
         raise ValueError("it is ambiguous. Write {key}=off, or {key}=now for the end of each cell")
@@ -334,6 +338,8 @@ def names(text: str) -> tuple[str, ...]:
     """Reads a list of variables' names, without repeats. ``none`` is the empty list."""
     if _folded(text) == "none":
         return ()
+    if _folded(text) == "off":
+        raise ValueError("for a variable of that name, write [off]")
     found = _items(text)
     for name in found:
         if not name.isidentifier() or keyword.iskeyword(name):

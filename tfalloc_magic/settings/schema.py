@@ -1,13 +1,73 @@
-"""The one table of settings: what each means, where it applies, and how it is read and written."""
+"""The one table of settings, `KEYS`, and `Settings`, which has a value for each.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+A row says what a setting means, where it applies, and how it is read and written. What is written
+parses back to the same value, so it serves both people and other processes.
+"""
+
+import shlex
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from difflib import get_close_matches
 from enum import Flag, auto
-from typing import Any
+from typing import Any, Literal
 
 from tfalloc_magic.errors import SettingsError
-from tfalloc_magic.settings import readers, writers
+from tfalloc_magic.settings import readers
+from tfalloc_magic.settings.readers import YEAR, GpuChoice
+from tfalloc_magic.system.units import GIB, MIB
+
+
+def _write_switch(value: bool) -> str:
+    return "on" if value else "off"
+
+
+def _write_size(value: int) -> str:
+    """Writes bytes in the largest unit that loses none of them."""
+    scale, unit = next(u for u in ((GIB, "GiB"), (MIB, "MiB"), (1, "B")) if not value % u[0])
+    return f"{value // scale}{unit}"
+
+
+def _write_duration(seconds: float) -> str:
+    """Writes seconds in the largest unit that loses none of them."""
+    if seconds >= YEAR:
+        return "forever"
+    for scale, unit in ((3600, "h"), (60, "m")):
+        if seconds and not seconds % scale:
+            return f"{seconds // scale:.0f}{unit}"
+    return f"{seconds:f}".rstrip("0").rstrip(".") + "s"
+
+
+def _write_suspend(value: float | str) -> str:
+    return value if isinstance(value, str) else _write_duration(value)
+
+
+def _write_fraction(value: float) -> str:
+    """Writes a share. From 10 up it is a percentage, since the bare number would be ambiguous."""
+    return f"{Decimal(repr(value)) * 100:f}%" if value >= 10 else repr(value).removesuffix(".0")
+
+
+def _write_quota(value: int | float) -> str:
+    if isinstance(value, int):
+        return _write_size(value)
+    return f"{Decimal(repr(value)).scaleb(2):f}%"
+
+
+def _write_names(value: tuple[str, ...]) -> str:
+    """Writes variables' names. One that is called `none` or `off` needs brackets."""
+    text = ",".join(value)
+    return f"[{text}]" if text.lower() in ("none", "off") else text or "none"
+
+
+def _write_arguments(value: tuple[str, ...]) -> str:
+    return quoted(shlex.join(value))
+
+
+def quoted(text: str) -> str:
+    """Quotes text as a shell needs it, and also around a comma, which may end a setting."""
+    if "'" in text and '"' not in text:
+        return f'"{text}"'
+    return f"'{text}'" if "," in text and "'" not in text else shlex.quote(text)
 
 
 class Scope(Flag):
@@ -56,6 +116,10 @@ class Key:
     aliases: tuple[str, ...] = ()
     """Other names that are accepted for it."""
 
+    def as_text(self, value: Any) -> str:
+        """Writes a value, or for None the word that takes the setting back."""
+        return self.write(value) if value is not None else "none" if self.is_flag else "off"
+
     @property
     def example(self) -> str:
         """The setting with a usual value, as in ``mem=4GB``."""
@@ -71,6 +135,11 @@ class Key:
         """Whether its value is kept exactly as typed, and so ends at the first unquoted space."""
         return self.read in (readers.path, readers.arguments)
 
+    @property
+    def has_unit(self) -> bool:
+        """Whether a word after its number is meant as the unit."""
+        return self.write in (_write_size, _write_quota, _write_duration, _write_suspend)
+
 
 # The usual combinations of scopes, from the narrowest to the widest.
 _NOTEBOOK = Scope.KERNEL | Scope.CELL
@@ -85,19 +154,21 @@ KEYS = {key.name: key for key in (
     Key("gpu", "GPUs to use: 1, 0,1, a UUID, auto, auto:2, all (default) or none.",
         _SHARE, readers.gpu, offers=("auto", "auto:2", "all", "none", "0", "1"), aliases=("gpus",)),
     Key("frac", "Share of each GPU: 0.5 or 50%. 1 is all that is free.",
-        _SHARE, readers.fraction, writers.fraction, ("0.5",), aliases=("percentage", "fraction")),
+        _SHARE, readers.fraction, _write_fraction, ("0.5",), aliases=("percentage", "fraction")),
     Key("mem", "The share as a size: 8GB, 512MiB.",
-        _SHARE, readers.positive_size, writers.size, ("4GB", "8GB"), aliases=("memory",)),
+        _SHARE, readers.positive_size, _write_size, ("4GB", "8GB"), aliases=("memory",)),
     Key("headroom", "The part of the share left for CUDA and its libraries (default 768MiB).",
-        _SHARE, readers.size, writers.size, ("768MiB", "1.5GB")),
-    Key("growth", "on (default): take memory as needed. off: all at once.",
-        _SHARE, readers.switch, writers.switch, ("on", "off")),
+        _SHARE, readers.size, _write_size, ("768MiB", "1.5GB")),
+    Key("growth", "on (default): take memory as needed, and give it back. off: all at once.",
+        _SHARE, readers.switch, _write_switch, ("on", "off")),
     Key("unified", "on: unified memory, so a share may exceed the GPU.",
-        _SHARE, readers.switch, writers.switch, ("on", "off")),
-    Key("cap", "Whom the share binds: tensorflow (default), or all frameworks and Python programs.",
+        _SHARE, readers.switch, _write_switch, ("on", "off")),
+    Key("cap", "Whom the share binds: all frameworks and Python programs (default), or tensorflow.",
         _SHARE, readers.cap, offers=("all", "tensorflow")),
     Key("wait", "Queue this long for the share to become free.",
-        _ANY_JOB | Scope.PROCESS, readers.wait, writers.duration, ("5m", "1h")),
+        _ANY_JOB | Scope.PROCESS, readers.wait, _write_duration, ("5m", "1h")),
+    Key("quota", "The most that one user's shares add up to while others wait: 24GB, 50% or off.",
+        _ANY_JOB | Scope.PROCESS, readers.quota, _write_quota, ("50%", "24GB", "off")),
     Key("threads", "Size of TensorFlow's, OpenMP's and BLAS's pools.",
         _STARTUP, readers.thread_count, offers=("4",)),
     Key("nproc", "Soft limit on processes (ulimit -u), or max.",
@@ -105,46 +176,35 @@ KEYS = {key.name: key for key in (
     Key("loglevel", "TensorFlow's native log: info, warning (default), error or off.",
         _STARTUP, readers.loglevel, offers=("info", "warning", "error", "off")),
     Key("path", "A site-packages folder that holds the TensorFlow to use.",
-        _STARTUP | Scope.DOCTOR, readers.path, writers.quoted),
+        _STARTUP | Scope.DOCTOR, readers.path, quoted),
     Key("isolate", "all: run every cell in a kept worker. off: stop.",
         Scope.KERNEL, readers.isolate, offers=("all", "off")),
-    Key("idle", "Release a kept worker after this long idle (default 5m).",
-        _NOTEBOOK, readers.time_limit, writers.duration, ("2m",)),
+    Key("idle", "Release a kept worker after this long idle. Without it, one is only suspended.",
+        _NOTEBOOK, readers.time_limit, _write_duration, ("2m",)),
     Key("suspend", "Free the GPU, keeping its state, after this long idle; or demand, now or off.",
-        _NOTEBOOK, readers.suspend, writers.suspend, ("2m", "demand", "now", "off")),
+        _NOTEBOOK, readers.suspend, _write_suspend, ("2m", "demand", "now", "off")),
     Key("in", "Inputs that analysis of the cell cannot see: x,y.",
-        Scope.CELL, readers.names, writers.names, aliases=("inputs",)),
+        Scope.CELL, readers.names, _write_names, aliases=("inputs",)),
     Key("out", "The only names that come back: x,y or none.",
-        Scope.CELL, readers.names, writers.names, ("none",), aliases=("outputs",)),
+        Scope.CELL, readers.names, _write_names, ("none",), aliases=("outputs",)),
     Key("timeout", "Stop the worker after this long.",
-        _ANY_JOB | Scope.DOCTOR, readers.positive_time_limit, writers.duration, ("30m", "1h")),
+        _ANY_JOB | Scope.DOCTOR, readers.positive_time_limit, _write_duration, ("30m", "1h")),
     Key("keep", "Keep the worker for the next isolated cell.",
-        Scope.CELL, readers.switch, writers.switch),
+        Scope.CELL, readers.switch, _write_switch),
     Key("logfile", "Also write the output to this file.",
-        _ANY_JOB, readers.path, writers.quoted),
+        _ANY_JOB, readers.path, quoted),
     Key("tail", "Keep only this many lines, in the file and the cell.",
         _ANY_JOB, readers.count, offers=("1000",)),
     Key("python", "Run in this interpreter or environment folder.",
-        _ANY_JOB | Scope.WORKER | Scope.DOCTOR, readers.path, writers.quoted),
+        _ANY_JOB | Scope.WORKER | Scope.DOCTOR, readers.path, quoted),
     Key("on", "Where to run: local (default) or slurm.",
         _ISOLATED | Scope.WORKER, readers.launcher, offers=("local", "slurm")),
     Key("srun", 'Arguments for srun, in quotes: "--partition=gpu".',
-        _ISOLATED | Scope.WORKER, readers.arguments, writers.arguments),
+        _ISOLATED | Scope.WORKER, readers.arguments, _write_arguments),
 )}
 # fmt: on
 
 _ACCEPTED = {name: key for key in KEYS.values() for name in (key.name, *key.aliases)}
-_IN_OTHER_TOOLS = {
-    "gpu": ("device", "devices", "card", "cuda", "gpuid", "cudavisibledevices"),
-    "frac": ("percent", "share", "ratio", "perprocessgpumemoryfraction"),
-    "mem": ("memorylimit", "limit", "vram", "ram", "size"),
-    "growth": ("allowgrowth", "memorygrowth"),
-    "loglevel": ("log", "verbose", "verbosity", "quiet"),
-    "threads": ("cpus", "cores", "numthreads"),
-    "python": ("env", "venv", "conda"),
-    "timeout": ("time",),
-}
-"""What other tools call the same things. These are not accepted, but lead to a suggestion."""
 
 
 def _squeeze(name: str) -> str:
@@ -156,24 +216,101 @@ def find_key(typed: str) -> Key | None:
     return _ACCEPTED.get(_squeeze(readers.normalize(typed)))
 
 
-def likely_meant(typed: str) -> str | None:
-    """Returns the setting's name, or ``gpu=...``, for which an unknown name was likely typed."""
+def likely_meant(typed: str, cutoff: float = 0.65) -> list[str]:
+    """Returns the settings' names, or ``gpu=...``, for which an unknown name was likely typed."""
     word = _squeeze(typed)[:40]
     if word in ("auto", "all", "none", "cpu") or word.rstrip("0123456789") == "gpu":
-        return f"gpu={word.removeprefix('gpu')}"
+        return [f"gpu={word.removeprefix('gpu')}"]
     # `in` and `on` are close to every short word that contains them, such as "info".
-    known = {name: key.name for name, key in _ACCEPTED.items() if len(name) > 2}
-    known |= {other: name for name, others in _IN_OTHER_TOOLS.items() for other in others}
-    near = [known[match] for match in get_close_matches(word, known, 1, 0.65)]
-    # In a short name, swapped letters can score too low to be a close match.
-    near += [name for name in KEYS if sorted(name) == sorted(word)]
-    return near[0] if near else None
+    names = [name for name in _ACCEPTED if len(name) > 2]
+    # Beside a very near name, a second guess is only noise.
+    near = get_close_matches(word, names, 1, 0.85) or get_close_matches(word, names, 2, cutoff)
+    return list(dict.fromkeys(_ACCEPTED[name].name for name in near))
 
 
 def require_key(typed: str) -> Key:
     """Returns the setting that a name stands for, or raises with the name that was likely meant."""
     if key := find_key(typed):
         return key
-    near = likely_meant(typed)
+    near = " or ".join(likely_meant(typed))
     advice = f"Did you mean {near}?" if near else f"The settings are {', '.join(KEYS)}."
     raise SettingsError(f"There is no setting {typed[:40]!r}. {advice}")
+
+
+FIELDS = {name: name for name in KEYS} | {"in": "inputs", "out": "outputs"}
+"""The field of each setting. Two differ, because `in` is a keyword."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A value for each setting, or None if not given. Sizes are bytes, and durations seconds."""
+
+    gpu: GpuChoice | None = None
+    frac: float | None = None
+    mem: int | None = None
+    headroom: int | None = None
+    growth: bool | None = None
+    unified: bool | None = None
+    cap: str | None = None
+    wait: float | None = None
+    quota: int | float | None = None
+    """An int is bytes, and a float a part of all the GPUs together."""
+    threads: int | None = None
+    nproc: int | Literal["max"] | None = None
+    loglevel: str | None = None
+    path: str | None = None
+    isolate: str | None = None
+    idle: float | None = None
+    suspend: float | Literal["demand", "now", "off"] | None = None
+    inputs: tuple[str, ...] | None = None
+    outputs: tuple[str, ...] | None = None
+    timeout: float | None = None
+    keep: bool | None = None
+    logfile: str | None = None
+    tail: int | None = None
+    python: str | None = None
+    on: str | None = None
+    srun: tuple[str, ...] | None = None
+    taken_back: frozenset[str] = field(default=frozenset(), compare=False)
+    """The names that were given as ``off``. They have no value, and get none from a fallback."""
+
+    def get(self, name: str) -> Any:
+        """Returns a setting's value, by the name that users type."""
+        return getattr(self, FIELDS[name])
+
+    def given(self) -> list[str]:
+        """Returns the names of the settings that have a value, or are taken back."""
+        return [name for name in KEYS if self.get(name) is not None or name in self.taken_back]
+
+    def over(self, fallback: "Settings") -> "Settings":
+        """Returns these settings, with those that are not given taken from `fallback`."""
+        given = self.given()
+        both = {"frac", "mem"}  # Each gives the share, so either replaces both.
+        rest = fallback.pick({*KEYS} - {*given} - (both if both & {*given} else set()))
+        values = {FIELDS[name]: self.get(name) for name in given}
+        return replace(rest, **values, taken_back=self.taken_back | rest.taken_back)
+
+    def settled(self) -> "Settings":
+        """Returns the values alone, once there is no fallback left to take anything back from."""
+        return replace(self, taken_back=frozenset())
+
+    def pick(self, names: Collection[str]) -> "Settings":
+        """Returns just the named settings."""
+        values = {FIELDS[name]: self.get(name) for name in names}
+        return Settings(**values, taken_back=self.taken_back.intersection(names))
+
+    def only(self, allowed: Collection[str], where: str) -> None:
+        """Refuses any other setting. `where` names the entry point, as in "tfalloc run"."""
+        if not (extra := [name for name in self.given() if name not in allowed]):
+            return
+        if len(allowed) <= 5:
+            advice = f"It takes {', '.join(name for name in KEYS if name in allowed)}."
+        elif Scope.KERNEL in KEYS[extra[0]].scope:
+            advice = f"In a notebook, write %tfalloc {self.pick(extra[:1]).words()}"
+        else:
+            advice = f"As a cell's first line, write %%tf_isolated {self.pick(extra[:1]).words()}"
+        raise SettingsError(f"{where} does not take {', '.join(extra)}. {advice}")
+
+    def words(self) -> str:
+        """Returns a line that parses back to these settings."""
+        return " ".join(f"{name}={KEYS[name].as_text(self.get(name))}" for name in self.given())

@@ -1,62 +1,83 @@
 """Makes one budget of a share, for all the frameworks and programs that ``cap=all`` binds.
 
-A framework's limit is the share, less the headroom, less what the others hold when it starts.
-TensorFlow and JAX then keep that limit. PyTorch's and CuPy's are worked out again before
-each cell, so they follow what the others take and give back.
+A framework's limit is the share, less the headroom, less what the others hold. It is worked out
+when the framework starts, and again before each cell where it can still change, so it follows what
+the others take and give back.
 """
 
+import gc
+import math
 import os
-import time
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 from tfalloc_magic.errors import ShareError
-from tfalloc_magic.gpus import registry
-from tfalloc_magic.notices import say, say_once
-from tfalloc_magic.shares import frameworks
-from tfalloc_magic.shares.frameworks import Allocator
+from tfalloc_magic.gpus import cuda, pools, reservations
+from tfalloc_magic.gpus.pools import PoolError
+from tfalloc_magic.shares import frameworks, variables
+from tfalloc_magic.shares.frameworks import Framework
+from tfalloc_magic.shares.hold import Hold
 from tfalloc_magic.shares.plan import GRANULE, Grant, Plan
-from tfalloc_magic.shares.process import this_process
-from tfalloc_magic.units import format_size
-
-_POLL = 0.2
-
-
-class _Use(NamedTuple):
-    """What this process's family holds on one GPU."""
-
-    own: int | None = None
-    """None if the driver does not list this process."""
-    others: int = 0
+from tfalloc_magic.shares.programs import Programs, Use
+from tfalloc_magic.system.notices import say_once
+from tfalloc_magic.system.units import GIB, format_size
 
 
 class Budget:
     """The division of this process's share. `start` is its one entrance for a framework."""
 
-    def __init__(self) -> None:
+    def __init__(self, hold: Hold, programs: Programs) -> None:
+        self._hold, self._programs = hold, programs
+        self.lock = threading.RLock()
+        """Is held for each call to a framework's allocator, so that none overlaps a suspension or
+        the end of a pool. Suspension's own lock comes before it, and the hold's after it."""
+        self.resume: Callable[[], object] = lambda: None
+        """Returns once this process is not suspended. Like the next two, `suspension` sets it."""
+        self.make_way: Callable[[], str] = lambda: ""
+        """With no share, has idle holders leave the GPU. Returns a sentence if any has."""
+        self.suspended_size: Callable[[], int | None] = lambda: None
+        """Returns the bytes that have left the GPUs, or None unless this process is suspended."""
         self._reserved_by = 0
         """The pid for which the share has been reserved for good. A fork must do that again."""
+        os.register_at_fork(after_in_child=self._after_fork)
 
-    def start(self, framework: Allocator, uses_gpu: bool = True) -> Plan | None:
+    def _after_fork(self) -> None:
+        self.lock = threading.RLock()
+        if self._hold.binds_all() and not self._reserved_by:  # Otherwise CUDA is closed to a fork.
+            self._programs.join(is_fork=True)
+
+    def is_suspended(self) -> bool:
+        """Returns whether a call to a framework would block, or resume this process for nothing."""
+        return self.suspended_size() is not None
+
+    # Limits
+
+    def start(self, framework: Framework, uses_gpu: bool = True) -> Plan | None:
         """Reserves the share for a framework that is about to start, and returns its part of it.
 
         If it raises, the framework stays as it was and can start later.
         """
-        hold = this_process.hold
-        if not this_process.binds_all():
+        hold = self._hold
+        if uses_gpu and hold.is_bounded():
+            reservations.count_with(self._counted_use)
+        if not hold.binds_all():
             hold.before_start(uses_gpu, framework.name)
             return hold.plan
         if self._reserved_by != os.getpid():
             if hold.holder == os.getpid():
                 hold.before_start(uses_gpu, framework.name)
             elif uses_gpu:
-                self._borrow(framework)
+                self._programs.borrow(framework.name)
             self._reserved_by = os.getpid() if uses_gpu else 0
         plan = hold.plan
         if not (uses_gpu and plan and plan.share):
             return plan
-        uses = self._measure(plan)
-        part = self._part(plan, framework, uses)
+        self.trim(collect=False)  # The others' caches would count against it.
+        with self.lock:
+            uses = self._programs.measure(plan)
+            part = self._part_of(plan, framework, uses)
         for whole, grant in zip(plan.grants, part.grants, strict=True):
             if 2 * (part.limit_mib(grant) or 0) < (plan.limit_mib(whole) or 0):
                 say_once(_little_left(framework, plan, whole, grant, uses[grant.uuid]))
@@ -64,21 +85,35 @@ class Budget:
 
     def refresh(self) -> None:
         """Works out the limits that can still change, and what new programs will inherit."""
-        plan = this_process.plan
-        if plan and plan.binds_all and not _is_suspended() and (running := _running()):
-            uses = self._measure(plan)
-            for framework in running:
-                framework.adjust(self._part(plan, framework, uses))
-            this_process.held = {
-                grant.uuid: _estimate(plan, running, position)
-                for position, grant in this_process.hold.numbered_grants()
-            }
-        this_process.bind_children()
+        with suppress(PoolError, RuntimeError):  # After a fault on the GPU, every call fails.
+            self._adjust(is_urgent=False)
+        self._programs.pass_share_on()
 
-    def _part(self, plan: Plan, framework: Allocator, uses: dict[str, _Use]) -> Plan:
+    def make_room(self) -> None:
+        """Gives each framework all the room that the share has for it, at the cost of caches."""
+        self.trim(collect=False)
+        self._adjust(is_urgent=True)
+
+    def _adjust(self, is_urgent: bool) -> None:
+        with self.lock:
+            plan = self._hold.plan
+            if self.is_suspended() or not (plan and (running := frameworks.running())):
+                return
+            # Between the cells of Run All, one framework's cache must not crowd out another.
+            if plan.binds_all and len(running) > 1 and 8 * self.cached() > (plan.share or 0):
+                self.trim(collect=False)
+            uses = self._programs.measure(plan) if plan.binds_all else {}
+            for framework in running:
+                framework.adjust(self._part_of(plan, framework, uses) if uses else plan, is_urgent)
+            self._programs.holders_use = {
+                grant.uuid: _estimate(plan, running, position)
+                for position, grant in self._hold.numbered_grants()
+            }
+
+    def _part_of(self, plan: Plan, framework: Framework, uses: dict[str, Use]) -> Plan:
         """Returns the plan, with each share cut down to what the others leave this framework."""
-        peers, grants = [other for other in _running() if other.name != framework.name], []
-        positions = {grant.uuid: at for at, grant in this_process.hold.numbered_grants()}
+        peers, grants = [other for other in frameworks.running() if other is not framework], []
+        positions = {grant.uuid: at for at, grant in self._hold.numbered_grants()}
         for grant in plan.grants:
             (own, taken), position = uses[grant.uuid], positions.get(grant.uuid)
             if peers and position is not None:
@@ -91,62 +126,89 @@ class Budget:
             grants.append(replace(grant, share=share))
         return replace(plan, grants=tuple(grants))
 
-    def _measure(self, plan: Plan) -> dict[str, _Use]:
-        """Returns the family's use of each of the plan's GPUs, by UUID."""
-        hold, pid = this_process.hold, os.getpid()
-        stated = this_process.held if hold.holder != pid else {}
-        uses = {grant.uuid: _Use(others=stated.get(grant.uuid, 0)) for grant in plan.grants}
-        if hold.holder == pid and not (hold.settings or _running() or _has_children()):
-            return uses  # A new worker or script, which so need not load NVML.
-        try:
-            from tfalloc_magic.gpus import families, sampler
-        except ImportError:  # In another environment, which lacks NVML's bindings.
-            return uses
-        bounds = registry.read_bounds()
-        for card in sampler.cards().cards:
-            for family in families.on(card, bounds) if card.uuid in uses else ():
-                if family.holder == hold.holder and family.used:
-                    own = next((p.memory for p in family.processes if p.pid == pid), None)
-                    uses[card.uuid] = _Use(own, family.used - (own or 0))
-        return uses
+    # What is held
 
-    def _borrow(self, framework: Allocator) -> None:
-        """Reserves the unused part of the holder's share, in a program that the holder started."""
-        hold = this_process.hold
-        plan = hold.plan or (hold.settings and hold.take(hold.settings, say))
-        if not (plan and plan.share):
+    def figures(self) -> tuple[int, int] | None:
+        """Returns the bytes that are held and live, of what can be trimmed. None if suspended."""
+        with self.lock:
+            if self.is_suspended():
+                return None
+            found = [framework for framework in frameworks.registered if framework.can_trim()]
+            held = 0
+            for position in cuda.numbers_in_use() if found else ():
+                with pools.on(position):
+                    held += sum(framework.held(position) for framework in found)
+            return held, sum(framework.live() for framework in found)
+
+    def cached(self) -> int:
+        """Returns the bytes that the frameworks which can be trimmed hold beyond their tensors."""
+        held, live = self.figures() or (0, 0)
+        return max(0, held - live)
+
+    def trim(self, collect: bool = True) -> int:
+        """Has the frameworks give back their caches, unless growth=off. Returns the bytes freed.
+
+        It first collects garbage if `collect`, since a deleted model is usually a cycle.
+        """
+        plan = self._hold.plan
+        if (plan and not plan.growth) or not any(figures := self.figures() or (0, 0)):
+            return 0
+        before, _ = figures
+        if collect and gc.isenabled():
+            gc.collect()  # Outside the lock, since finalizers are the user's code.
+        with self.lock:
+            for position in () if self.is_suspended() else cuda.numbers_in_use():
+                with pools.on(position):
+                    for framework in frameworks.registered:
+                        if framework.can_trim():
+                            framework.trim(position)
+            after, _ = self.figures() or (before, 0)
+        return max(0, before - after)
+
+    def own_use(self) -> dict[str, int]:
+        """Returns what this process and its programs hold within their share, by UUID."""
+        with self.lock:
+            if self.is_suspended() or not (running := frameworks.running()):
+                return {}
+            plan = self._hold.plan or Plan()
+            if plan.share and not plan.binds_all:
+                running = [framework for framework in running if framework.has_started()]
+            uses, held = self._programs.measure(plan) if plan.binds_all else {}, {}
+            for position, uuid in cuda.contexts().items():
+                own, others = uses.get(uuid, Use())
+                held[uuid] = (own or _estimate(plan, running, position)) + others
+            return held
+
+    def _counted_use(self) -> dict[str, int]:
+        """Returns what this process alone holds, as its frameworks count it, by UUID."""
+        with self.lock:
+            running = [] if self.is_suspended() else frameworks.running()
+            plan, grants = self._hold.plan or Plan(), self._hold.numbered_grants()
+            in_use = cuda.numbers_in_use() if running else []
+            return {g.uuid: _estimate(plan, running, at) for at, g in grants if at in in_use}
+
+    def refuse_below_live(self, wanted: Plan) -> None:
+        """Raises ShareError if this process holds more than a plan allows, even after a trim."""
+        if not self._excess(wanted):
             return
-        wait = this_process.in_force().wait
-        deadline = time.monotonic() + (wait or 0)
-        while True:
-            uses = self._measure(plan)
-            left = {g.uuid: (g.share or 0) - uses[g.uuid].others for g in plan.grants}
-            if not (full := [g for g in plan.grants if left[g.uuid] < plan.headroom + GRANULE]):
-                break
-            text = (
-                f"the share of {format_size(full[0].share or 0)} on {full[0].label} is used up by "
-                f"pid {hold.holder}, whose share it is, and the programs that it has started."
-            )
-            if time.monotonic() >= deadline:
-                raise ShareError(
-                    f"{framework.name} cannot start: {text} Free some of it, raise it with mem= or "
-                    "frac=, or add wait=10m to queue for it."
-                )
-            say_once(f"Waiting, since {text}")
-            time.sleep(_POLL)
-        hold.borrow({g.uuid: min(left[g.uuid], g.reserve) for g in plan.grants}, wait)
+        for collect in (False, True):  # Collecting garbage is slow, and so comes last.
+            self.trim(collect)
+            if not (excess := self._excess(wanted)):
+                return
+        grant, need = excess[0]
+        sentences = (
+            f"The share stays as it is: {format_size(grant.share or 0)} is less than the "
+            f"{format_size(need)} in use on {grant.label}.",
+            variables.largest(),
+            f"Delete some, or write mem={math.ceil(need / GIB)}GB.",
+        )
+        raise ShareError(" ".join(filter(None, sentences)))
 
-
-def _running() -> list[Allocator]:
-    """Returns the frameworks that hold GPU memory in this process."""
-    return sorted((f for f in frameworks.registered if f.is_on_gpu()), key=lambda f: f.name)
-
-
-def _is_suspended() -> bool:
-    """Returns whether a call to a framework would block, or resume this process for nothing."""
-    from tfalloc_magic.gpus.nvml_proxy import proxy  # Late, to keep it out of %load_ext.
-
-    return proxy.is_engaged
+    def _excess(self, wanted: Plan) -> list[tuple[Grant, int]]:
+        """Returns each grant that is too small for what is in use, with the share that would do."""
+        uses = self.own_use()
+        needs = [(grant, uses.get(grant.uuid, 0) + wanted.headroom // 4) for grant in wanted.grants]
+        return [(grant, need) for grant, need in needs if grant.share and need > grant.share]
 
 
 def _context_size(plan: Plan) -> int:
@@ -154,29 +216,17 @@ def _context_size(plan: Plan) -> int:
     return plan.headroom * 3 // 4
 
 
-def _estimate(plan: Plan, running: list[Allocator], position: int) -> int:
+def _estimate(plan: Plan, running: list[Framework], position: int) -> int:
     """Returns this process's use of a GPU, as the frameworks themselves count it."""
     return _context_size(plan) + sum(framework.held(position) for framework in running)
 
 
-def _has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # This reaps none of them.
-    except ChildProcessError:
-        return False
-    return True
-
-
-def _little_left(framework: Allocator, plan: Plan, whole: Grant, part: Grant, use: _Use) -> str:
+def _little_left(framework: Framework, plan: Plan, whole: Grant, part: Grant, use: Use) -> str:
     """Returns the notice for a framework that gets less than half of what it would alone."""
-    holders = [other.name for other in _running() if other.name != framework.name]
+    holders = [other.name for other in frameworks.running() if other is not framework]
     holders += ["other processes under this share"] * bool(use.others)
     return (
         f"{framework.name} gets only {format_size((part.share or 0) - plan.headroom)} of the share "
         f"of {format_size(whole.share or 0)} on {whole.label}: the rest is held by "
-        f"{' and '.join(holders)}. Raise the share with mem= or frac=, or use each framework in a "
-        "%%tf_isolated cell of its own."
+        f"{' and '.join(holders)}. Raise the share with mem= or frac=, or delete what they hold."
     )
-
-
-budget = Budget()

@@ -3,9 +3,10 @@
     read the registry and the GPUs -> plan -> post -> read again -> keep, or withdraw
 
 Of two processes that post at once, at least one sees the other on its second look, so a GPU is
-never overbooked. Taking turns only saves them the retry.
+never overbooked. Taking turns only saves them the retry. The queue's rules are in `turns`.
 """
 
+import math
 import os
 import platform
 import random
@@ -17,26 +18,32 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfalloc_magic.errors import ShareError
-from tfalloc_magic.gpus import registry
+from tfalloc_magic.gpus import registry, turns
 from tfalloc_magic.gpus.model import Snapshot
-from tfalloc_magic.gpus.registry import Posting, Reservation
+from tfalloc_magic.gpus.reservations import SETTLING, Posted, Reservation, ReservationState
+from tfalloc_magic.gpus.room import Asker, room_on, size_on
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.settings.readers import YEAR
+from tfalloc_magic.shares import defaults
 from tfalloc_magic.shares.limits import host_memory_free
 from tfalloc_magic.shares.machine import read_machine
 from tfalloc_magic.shares.plan import Plan, check, gpu_kind
 from tfalloc_magic.shares.planner import Machine, NotFreeError, make_plan, plan_room
-from tfalloc_magic.units import GIB, MIB, format_duration
+from tfalloc_magic.system.units import GIB, MIB, format_duration
 
-# Seconds between a waiter's looks for room, its signs of life, and its reports to the user.
+# Seconds between a waiter's looks for room, and between its reports to the user.
 _POLL = 0.2
-_HEARTBEAT = 2
 _REPORT = 10.0
 
-YIELD_AFTER = 5.0
+YIELD_AFTER = 1.0
 """Seconds for which a process must have been idle before it suspends on demand."""
 _SUSPEND_RATE = GIB // 2
 """Bytes a second, well below what was measured, so as to allow for a slow host."""
+
+_TABLE_IS_FULL = (
+    "The share cannot be reserved, since other programs have locked the driver's library, "
+    "libnvidia-ml.so.1. The command lslocks lists them."
+)
 
 _planning = threading.Lock()
 """Lets one thread of this process plan at a time."""
@@ -56,36 +63,40 @@ class Claim:
 
     def __init__(self, plan: Plan, entries: list[Reservation]) -> None:
         self.plan = plan
-        self.ticket = entries[0].ticket if entries else None
         self._lock = threading.Lock()
-        self._postings = [Posting(entry) for entry in entries]
+        self._postings = [Posted(entry) for entry in entries]
 
     def assign(self, pid: int) -> None:
         """Makes the reservations stand for the process that will use the memory."""
         with self._lock:
-            self._postings = [_repost(old, pid=pid) for old in self._postings]
+            entries = [replace(old.entry, pid=pid) for old in self._postings]
+            self._postings = _repost(self._postings, entries)
 
     def reservations(self) -> list[Reservation]:
         """Returns the reservations that are posted."""
-        return [p.entry for p in list(self._postings) if isinstance(p.entry, Reservation)]
+        return [posting.entry for posting in list(self._postings)]
 
-    def inheritable_fds(self) -> list[int]:
-        """Returns the descriptors that keep the reservations across ``exec``."""
-        return [fd for posting in self._postings for fd in posting.inheritable_fds()]
+    def is_hidden(self) -> bool:
+        """Returns whether others cannot see a reservation, since the table is full."""
+        return any(posting.record.is_hidden for posting in self._postings)
+
+    def bequeath(self) -> list[Any]:
+        """Lets the reservations survive ``exec``. Returns what `reservations.inherit` takes."""
+        return [bequest for posting in self._postings if (bequest := posting.bequeath())]
 
     def release(self) -> None:
         """Withdraws the reservations. It may be called again."""
         with self._lock:
-            while self._postings:
-                self._postings.pop().withdraw()
+            self._postings = _repost(self._postings, [])
 
 
-def _repost(old: Posting, **changes: Any) -> Posting:
-    """Returns a changed posting. It is up before the old one goes, so that there is no gap."""
-    if all(getattr(old.entry, name) == value for name, value in changes.items()):
-        return old
-    new = Posting(replace(old.entry, **changes))
-    old.withdraw()
+def _repost(old: list[Posted], entries: list[Reservation]) -> list[Posted]:
+    """Returns postings of these entries. They are up before the old go, so that there is no gap."""
+    kept = {posting.entry: posting for posting in old}
+    new = [kept.get(entry) or Posted(entry) for entry in entries]
+    for posting in old:
+        if posting not in new:
+            posting.close()
     return new
 
 
@@ -96,18 +107,23 @@ class ShareRequest:
     settings: Settings
     owner: int = 0
     """The process whose own reservation this one draws on: a worker's kernel, a fork's parent."""
-    place: int | None = None
-    """An earlier ticket, whose place in the queue this request takes."""
     ignores_workers: bool = False
     """See `Asker.ignores_workers`."""
     mask: str | None = None
     """The GPUs to choose from, if fewer than this process was given."""
     pid: int = field(default_factory=os.getpid)
     """The process that the share is for."""
+    own_use: dict[str, int] = field(default_factory=dict)
+    """See `Asker.own_use`."""
+    workers_part: dict[str, int] = field(default_factory=dict)
+    """See `Asker.workers_part`."""
+    skips_queue: bool = False
+    """For a moment's use of the GPU, without which those in the queue might never be served."""
 
     def __post_init__(self) -> None:
-        self._ticket = registry.new_ticket()
-        self._queued: list[Posting] = []
+        self._entry = Reservation(self.pid, "", 0, "waiting", self.owner)
+        self._standing = turns.Standing(self._entry)
+        self._queued: list[Posted] = []
         self._yield_limit = self._saw_yielder_at = 0.0
 
     def wait(self, on_wait: Callable[[str], None], cancelled: Callable[[], bool] = bool) -> Claim:
@@ -125,10 +141,10 @@ class ShareRequest:
                 try:
                     return self._attempt()
                 except NotFreeError as error:
-                    limit = max(patience, self._time_to_yield(error))
+                    machine = self._queue(error)
+                    limit = max(patience, self._time_to_yield(machine), self._time_to_tell(machine))
                     if time.monotonic() >= began + limit:
                         raise ShareError(self._refusal(error, patience)) from None
-                    self._queue(error.needs)
                     if time.monotonic() >= report_at:
                         report_at = time.monotonic() + _REPORT
                         holders = self._explain(error).partition("\n")[2]
@@ -139,89 +155,128 @@ class ShareRequest:
                 time.sleep(min(_POLL, max(0.0, began + limit - time.monotonic())))
             raise KeyboardInterrupt
         finally:
-            for posting in self._queued:
-                posting.withdraw()
+            self._queued = _repost(self._queued, [])
 
     def _plan(self, machine: Machine) -> Plan:
         return make_plan(self.settings, machine)
 
-    def _time_to_yield(self, error: NotFreeError) -> float:
-        """Returns the seconds that idle holders of the memory need to suspend, or 0 for none."""
-        machine = self._machine()
-        offers = [r for r in machine.reservations if r.state == "yielding" and r.pid != self.pid]
-        if uuids := {offer.uuid for offer in offers} & error.needs.keys():
-            used = sum(card.used or 0 for card in machine.snapshot.cards if card.uuid in uuids)
+    def _time_to_yield(self, machine: Machine) -> float:
+        """Returns the seconds that idle holders need to make room, or 0 if they will not."""
+        own, cards = self._standing.request, machine.snapshot.cards
+        queue = turns.Queue(cards, machine.reservations, own)
+        if any(request is own for request, _ in queue.giving_way()):
+            used = sum(card.used or 0 for card in cards if card.uuid in own.needs)
             self._yield_limit = max(
-                self._yield_limit, round(YIELD_AFTER + 10 + used / _SUSPEND_RATE)
+                self._yield_limit, round(YIELD_AFTER + 14 + used / _SUSPEND_RATE)
             )
             self._saw_yielder_at = time.monotonic()
         # An offer is withdrawn a moment before the owner of a worker withdraws its reservation.
         return self._yield_limit if time.monotonic() < self._saw_yielder_at + 1 else 0.0
 
-    def _machine(self, owners: bool = False) -> Machine:
+    def _time_to_tell(self, machine: Machine) -> float:
+        """Returns the seconds to wait for others' figures of use, if higher ones would do."""
+        is_unlisted = any(r.state == "using" and not r.container for r in machine.reservations)
+        hoped = [
+            replace(r, used=r.size) if r.state == "granted" and (r.container or is_unlisted) else r
+            for r in machine.reservations
+        ]
+        with suppress(ShareError):
+            self._plan(replace(machine, reservations=hoped))
+            return SETTLING
+        return 0.0
+
+    def machine(self, owners: bool = False, twice: bool = False) -> Machine:
         """Returns the machine as this request sees it: without its own postings."""
-        machine = read_machine(owners=owners)
-        asker = replace(
-            machine.asker,
-            pid=self.pid,
-            ticket=self.place or self._ticket,
-            ignores_workers=self.ignores_workers,
-            lender=self.owner,
+        machine = read_machine(owners=owners, twice=twice)
+        own = self._entry.lender, self._entry.ticket
+        others = [r for r in machine.reservations if (r.lender, r.ticket) != own]
+        others = [r for r in others if r.state != "waiting" or not self.skips_queue]
+        machine = Machine(
+            machine.snapshot,
+            self.mask or machine.mask,
+            others,
+            Asker(self.pid, self.ignores_workers, self.owner, self.own_use, self.workers_part),
+            request=self._standing.look(others, self._quota(machine), self._kept_workers(others)),
         )
-        others = [r for r in machine.reservations if r.ticket != self._ticket]
-        machine = Machine(machine.snapshot, self.mask or machine.mask, others, asker)
         if self.settings.unified:
             can_page = "microsoft" not in platform.release().lower()  # WSL cannot.
             return replace(machine, host_free=host_memory_free(), can_page=can_page)
         return machine
 
+    def _quota(self, machine: Machine) -> float:
+        """Returns the quota in bytes. A request to resume has no settings but the defaults."""
+        quota = self.settings.quota or defaults.in_force().quota or 1.0
+        if isinstance(quota, int):
+            return quota
+        return quota * sum(c.total or 0 for c in machine.snapshot.cards) if quota < 1 else math.inf
+
+    def _kept_workers(self, others: list[Reservation]) -> list[tuple[int, int]]:
+        if not any(r.state == "waiting" for r in others):
+            return []
+        kernel = self._entry.lender[1]
+        labels = registry.read(registry.Label)
+        return [(0, label.pid) for label in labels if (label.role, label.owner) == ("kept", kernel)]
+
     def _attempt(self) -> Claim:
         """Plans and posts, and withdraws again if another process posted at the same moment."""
         if self._queued:  # Most looks find no room, and need not hold up anyone else.
-            self._plan(self._machine())
+            self._plan(self.machine())
         for retries in reversed(range(6)):
             with _planning, registry.turn(), ExitStack() as undo:
-                machine = self._machine()
+                machine = self.machine()
                 plan = self._plan(machine)
-                claim = Claim(plan, self._entries(plan, machine))
+                needs = {grant.uuid: grant.reserve for grant in plan.grants if grant.reserve}
+                self._ask(machine, needs, len(needs) or 1)
+                claim = Claim(plan, self._entries(plan))
                 undo.callback(claim.release)
-                if not plan.share or self._still_fits(plan):
+                is_hidden = claim.is_hidden()
+                if not plan.share or (not is_hidden and self._still_fits(plan)):
                     undo.pop_all()
                     return claim
             # The system's generator leaves the user's random stream alone.
             time.sleep(random.SystemRandom().uniform(0, 0.1) if retries else 0)
-        needs = {grant.uuid: grant.reserve for grant in plan.grants}
-        raise NotFreeError("Other processes keep taking the memory.", "the share", needs)
+        cause = "Other processes keep taking the memory."
+        raise NotFreeError(_TABLE_IS_FULL if is_hidden else cause, "the share", needs)
 
-    def _entry(self, uuid: str, size: int, state: str, mark: int) -> Reservation:
-        return Reservation(self.pid, uuid, size, state, self.owner, self._ticket, mark)
-
-    def _entries(self, plan: Plan, machine: Machine) -> list[Reservation]:
+    def _entries(self, plan: Plan) -> list[Reservation]:
         """Returns the reservations that keep a plan's memory."""
-        outside = {uuid: room.outside // MIB for uuid, room in machine.rooms().items()}
-        return [
-            self._entry(g.uuid, g.reserve, "held" if g.share else "chosen", outside.get(g.uuid, 0))
-            for g in plan.grants
-            if g.reserve
-        ]
+        state: ReservationState = "granted" if plan.share else "chosen"
+        grants = [grant for grant in plan.grants if grant.reserve]
+        return [replace(self._entry, uuid=g.uuid, size=g.reserve, state=state) for g in grants]
 
     def _still_fits(self, plan: Plan) -> bool:
         """Takes the second look, once the plan is posted."""
-        rooms = self._machine().rooms()
+        rooms = self.machine(twice=True).rooms()
         return all(g.reserve <= rooms[g.uuid].size for g in plan.grants if g.uuid in rooms)
 
-    def _queue(self, needs: dict[str, int]) -> None:
-        """Joins the queue for these GPUs, or gives a sign of life there."""
-        beat = int(time.monotonic()) // _HEARTBEAT * _HEARTBEAT
-        self._queued = [_repost(old, mark=beat) for old in self._queued] or [
-            Posting(self._entry(uuid, size, "waiting", beat)) for uuid, size in needs.items()
-        ]
+    def _ask(self, machine: Machine, sizes: dict[str, int], gpus: int) -> dict[str, int]:
+        """Notes that it wants these bytes on so many of these GPUs. Returns what it has of them."""
+        has = dict.fromkeys(sizes, 0)
+        for card in machine.snapshot.cards:
+            if card.uuid in sizes and card.free is not None:
+                own = room_on(card, machine.reservations, machine.asker)
+                lent = own.size - size_on(card, machine.reservations, Asker())
+                has[card.uuid] = min(sizes[card.uuid], lent + own.slack(sizes[card.uuid]))
+        needs = {uuid: size - has[uuid] for uuid, size in sizes.items()}
+        self._standing.ask(max(sizes.values(), default=0), needs, gpus)
+        return has
+
+    def _queue(self, error: NotFreeError) -> Machine:
+        """Joins the queue, or gives a sign of life there. Returns the machine as it was then."""
+        machine = self.machine()
+        has = self._ask(machine, error.needs, error.gpus)
+        entry = self._standing.judge(machine.snapshot.cards, machine.reservations, time.monotonic())
+        entries = [replace(entry, uuid=uuid, size=size) for uuid, size in error.needs.items()]
+        self._queued = _repost(self._queued, entries)
+        for posting in self._queued:
+            posting.renew(has[posting.entry.uuid] + MIB - 1)  # Rounded up, as the size is down.
+        return machine
 
     def _explain(self, error: NotFreeError) -> str:
         """Returns the same refusal with the holders' names, which are slow to find."""
         with suppress(ShareError):
             try:
-                self._plan(self._machine(owners=True))
+                self._plan(self.machine(owners=True))
             except NotFreeError as named:
                 return str(named)
         return str(error)

@@ -2,17 +2,23 @@
 
 Each variable that we set in this process is recorded with the user's own value, so that workers
 start from the user's environment and a reset can bring it back.
+
+Under ``cap=all``, two variables hand the share on to the Python programs that this process starts:
+PYTHONPATH leads Python to startup/sitecustomize.py, which reads an `Inheritance` from `SHARE`.
 """
 
+import json
 import os
 import shutil
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import NamedTuple
 
 from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.settings import Settings
-from tfalloc_magic.shares import children
 
 MASK = "CUDA_VISIBLE_DEVICES"
 GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
@@ -42,6 +48,48 @@ _VERBOSITY = (
 )
 
 
+SHARE = "_TFALLOC_SHARE"
+STARTUP = str(Path(__file__).parents[1] / "startup")
+
+
+@cache
+def _library_folders() -> list[str]:
+    folders = []
+    for spec in map(PathFinder.find_spec, ("pynvml", "psutil")):
+        if spec and spec.origin:
+            folders.append(str(Path(spec.origin).parents[bool(spec.submodule_search_locations)]))
+    return folders
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What a program learns about the share of the process that started it."""
+
+    holder: int
+    """The pid of the kernel, worker or script whose share it is."""
+    plan: str | None
+    """The plan as JSON, or None if the holder has not needed a GPU yet."""
+    settings: str
+    is_reserved: bool
+    """Whether the share is reserved for as long as the holder lives."""
+    holders_use: dict[str, int]
+    """What the holder took to be its own use, by UUID, for where the driver does not tell."""
+    libraries: list[str] = field(default_factory=_library_folders)
+    """The folders that have NVML's bindings and psutil, for a Python that lacks them."""
+
+    def variables(self, python_path: str | None) -> dict[str, str]:
+        """Returns the variables that pass this on, given the user's own PYTHONPATH."""
+        own = [entry for entry in (python_path or "").split(os.pathsep) if entry != STARTUP]
+        folders = [STARTUP, *own] if python_path else [STARTUP]
+        return {SHARE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(folders)}
+
+
+def inherited() -> Inheritance | None:
+    """Returns what this process's parent has passed on, if anything."""
+    text = os.environ.get(SHARE)
+    return Inheritance(**json.loads(text)) if text else None
+
+
 class _Override(NamedTuple):
     """A variable that we have set in this process."""
 
@@ -52,6 +100,8 @@ class _Override(NamedTuple):
 
 
 _overrides: dict[str, _Override] = {}
+cupy_limits: set[int] = set()
+"""Each limit that we have put in CuPy's variable. One of these in a pool is not the user's own."""
 
 
 def import_environment(settings: Settings) -> dict[str, str]:
@@ -76,13 +126,14 @@ def allocator_environment(settings: Settings) -> dict[str, str]:
     )
 
 
-def bind_children(inheritance: children.Inheritance | None, cupy_limit: int | None) -> None:
+def bind_children(inheritance: Inheritance | None, cupy_limit: int | None) -> None:
     """Sets the variables through which ``cap=all`` reaches programs and CuPy's pools, or none."""
-    _restore([children.VARIABLE, "PYTHONPATH", _CUPY_LIMIT])
+    _restore([SHARE, "PYTHONPATH", _CUPY_LIMIT])
     if inheritance:
         set_variables(inheritance.variables(os.environ.get("PYTHONPATH")))
     if cupy_limit and _CUPY_LIMIT not in os.environ:
         set_variables({_CUPY_LIMIT: str(cupy_limit)})
+        cupy_limits.add(cupy_limit)
 
 
 def log_level(settings: Settings) -> str:
@@ -105,7 +156,7 @@ def given_mask() -> str | None:
 def worker_environment() -> dict[str, str]:
     """Returns os.environ as the user made it."""
     merged = {**os.environ, **{name: _users_value(name) for name in list(_overrides)}}
-    merged.pop(children.VARIABLE, None)  # A worker has a share of its own.
+    merged.pop(SHARE, None)  # A worker has a share of its own.
     return {name: value for name, value in merged.items() if value is not None}
 
 

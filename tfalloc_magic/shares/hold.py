@@ -3,6 +3,7 @@
     a line          `take` reserves the share for a minute, and sets the mask
     devices listed  `before_listing`: if that minute is over, gpu=auto chooses again
     the start       `before_start` checks the share again, and reserves it until the process ends
+    a later line    `claim_resize` reserves another size, and `keep` takes that in place of the old
 
 The first reservation lapses so that a notebook that never uses the GPU keeps nobody out. The mask
 is CUDA_VISIBLE_DEVICES. The planner is imported late, to keep it out of %load_ext and of workers.
@@ -20,11 +21,11 @@ from typing import TYPE_CHECKING, Any
 from tfalloc_magic.errors import ShareError
 from tfalloc_magic.gpus import cuda, registry
 from tfalloc_magic.gpus.registry import Bound, Posting, Reservation
-from tfalloc_magic.notices import say
 from tfalloc_magic.settings import GpuChoice, Settings
 from tfalloc_magic.shares import environment, frameworks
 from tfalloc_magic.shares.environment import MASK
 from tfalloc_magic.shares.plan import Grant, Plan, gpu_kind
+from tfalloc_magic.system.notices import mention
 
 if TYPE_CHECKING:
     from tfalloc_magic.shares.claims import Claim
@@ -38,7 +39,9 @@ def _mask_is_fixed() -> bool:
 class Hold:
     """The part of `ProcessShare` that has the GPUs: the plan, the mask and the reservation."""
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, on_change: Callable[[], None], own_use: Callable[[], dict[str, int]]
+    ) -> None:
         self.plan: Plan | None = None
         self.holder = os.getpid()
         """The process whose share it is. That is another in a fork, and in a bound program."""
@@ -48,8 +51,6 @@ class Hold:
         """CUDA's number for each of the plan's GPUs, if it listed them before the plan was made."""
         self.settings: Settings | None = None
         """What to claim with. None if there is no share, or if another process has claimed it."""
-        self.ticket: int | None = None
-        """The place in the queue, until the first reservation ends. Workers use it too."""
         self._claim: Claim | None = None
         self._timer: threading.Timer | None = None
         self._listed: list[str] | None = None
@@ -57,16 +58,19 @@ class Hold:
         """The user's own mask when the plan was made."""
         self._first_pid = 0
         """The process that first took the hold. It differs from ours after a fork."""
+        self.owner = 0
+        """For a worker, its kernel or script."""
         self._lock = threading.RLock()
         self._bounds: list[Posting] = []
-        self._on_change = on_change
+        self._on_change, self._own_use = on_change, own_use
 
     def take(self, settings: Settings, on_wait: Callable[[str], None]) -> Plan:
         """Replaces the plan and reserves it for a minute, or raises and changes nothing."""
         listed = self._listed_uuids()
         # Numbers still count among the GPUs that were given; auto and all keep to those listed.
         mask = ",".join(listed) if listed and gpu_kind(settings) != "named" else None
-        claim = self._request(settings, on_wait, ignores_workers=True, mask=mask)
+        own_use = self._own_use() if settings.cap != "tensorflow" else {}
+        claim = self._request(settings, on_wait, ignores_workers=True, mask=mask, own_use=own_use)
         plan = claim.plan
         with self._lock:
             self._replace_claim(claim)
@@ -104,9 +108,19 @@ class Hold:
         if holder != os.getpid():
             self._first_pid = holder
 
+    def will_lapse(self) -> bool:
+        """Returns whether the reservation is the first minute's, and no framework has started."""
+        return self._timer is not None
+
     def is_bounded(self) -> bool:
         """Returns whether a share is in force, even if its GPUs are yet to be chosen."""
         return bool(self._bounds)
+
+    def binds_all(self) -> bool:
+        """Returns whether a share is in force that binds every framework and Python program."""
+        if self.plan:
+            return self.plan.binds_all
+        return self.is_bounded() and bool(self.settings and self.settings.cap != "tensorflow")
 
     def numbered_grants(self) -> list[tuple[int, Grant]]:
         """Returns the plan's GPUs, each after CUDA's number for it."""
@@ -122,7 +136,7 @@ class Hold:
             bounds = [Bound(pid, self.holder, *share, 0, plan.binds_all) for share in shares]
         elif settings and (settings.mem or settings.frac) and gpu_kind(settings) != "none":
             size = settings.mem or 0, round(1_000_000 * (settings.frac or 0))
-            bounds = [Bound(pid, self.holder, Bound.ANY_GPU, *size, settings.cap == "all")]
+            bounds = [Bound(pid, self.holder, Bound.ANY_GPU, *size, settings.cap != "tensorflow")]
         with suppress(OSError):  # With no descriptor left, the old ones stay.
             old, self._bounds = self._bounds, list(map(Posting, bounds))
             for posting in old:
@@ -131,9 +145,7 @@ class Hold:
 
     def can_reach(self, settings: Settings) -> bool:
         """Returns whether CUDA can still see the GPUs asked for. Raises if no process could."""
-        from tfalloc_magic.shares import machine, planner
-
-        grants = planner.make_plan(settings, machine.read_empty_machine()).grants
+        grants = self.plan_alone(settings, on_same_gpus=False).grants
         if (listed := self._listed_uuids()) is None:
             return True
         if settings.gpu is None or settings.gpu.kind == "auto":
@@ -151,9 +163,9 @@ class Hold:
             lapsed = self._claim is None and gpu_kind(self.settings) == "auto"
             remasked = self._given_mask != environment.given_mask()
             if before is None or ((lapsed or remasked) and not _mask_is_fixed()):
-                plan = self.take(self.settings, say)
+                plan = self.take(self.settings, mention)
                 if before and before.grants != plan.grants:
-                    say(f"Now {plan.describe()}")
+                    mention(f"Now {plan.describe()}")
         if not (notice := self.ignored_mask_notice()):
             return None
         mask = os.environ.get(MASK)
@@ -174,13 +186,13 @@ class Hold:
         if not uses_gpu:
             self._replace_claim(None)
             return
-        plan = self.plan or self.take(self.settings, say)
+        plan = self.plan or self.take(self.settings, mention)
         if not plan.share:
             return
-        uuids = tuple(grant.uuid for grant in plan.grants)
-        same_gpus = replace(self.settings, gpu=GpuChoice("named", uuids, len(uuids)))
         try:
-            claim = self._request(same_gpus, say)
+            claim = self._request(
+                self._on_same_gpus(self.settings), mention, own_use=self._own_use()
+            )
         except ShareError as error:
             raise ShareError(f"{framework} cannot start with these settings. {error}") from None
         self._replace_claim(claim)
@@ -188,7 +200,52 @@ class Hold:
         self._announce()
         # A share of all that is free follows the others' use. A small drift is not worth a notice.
         if abs((self.plan.total_share or 0) / (plan.total_share or 1) - 1) > 0.02:
-            say(f"Now {self.plan.describe()}")
+            mention(f"Now {self.plan.describe()}")
+
+    def _on_same_gpus(self, settings: Settings) -> Settings:
+        uuids = tuple(grant.uuid for _, grant in self.numbered_grants())
+        return replace(settings, gpu=GpuChoice("named", uuids, len(uuids)))
+
+    def plan_alone(self, settings: Settings, *, on_same_gpus: bool = True) -> Plan:
+        """Returns the plan that these settings would give if the GPUs were empty."""
+        from tfalloc_magic.shares import machine, planner
+
+        settings = self._on_same_gpus(settings) if on_same_gpus else settings
+        return planner.make_plan(settings, machine.read_empty_machine())
+
+    def claim_resize(self, settings: Settings, on_wait: Callable[[str], None]) -> Claim:
+        """Reserves another share of the same GPUs, beside the present one. See `keep`."""
+        from tfalloc_magic.shares.claims import Claim
+
+        assert self.plan is not None
+        plan, is_reserved = self.plan_alone(settings), self._claim or self.is_reserved_elsewhere
+        pairs = zip(plan.grants, self.plan.grants, strict=True)
+        if plan.share and not (is_reserved and all(a.reserve <= b.reserve for a, b in pairs)):
+            return self._request(self._on_same_gpus(settings), on_wait, own_use=self._own_use())
+        # It needs no more room than it has, and so need not queue.
+        sizes = [(grant.uuid, grant.reserve) for grant in plan.grants if grant.share]
+        return Claim(
+            plan, [Reservation(os.getpid(), *size, owner=self._lender()) for size in sizes]
+        )
+
+    def keep(self, claim: Claim, settings: Settings) -> None:
+        """Makes the claim for a resize this process's plan and reservation, until it ends."""
+        assert self.plan is not None
+        self._replace_claim(claim)
+        self.plan, self.settings = replace(claim.plan, mask=self.plan.mask), settings
+        self.is_reserved_elsewhere = False
+        self._announce()
+
+    def largest_share(self) -> int | None:
+        """Returns the largest share of the same GPUs that is free now, if that can be told."""
+        from tfalloc_magic.shares.claims import ShareRequest
+
+        request = ShareRequest(Settings(), self._lender(), own_use=self._own_use())
+        rooms = request.machine().rooms()
+        sizes = [
+            rooms[grant.uuid].size for _, grant in self.numbered_grants() if grant.uuid in rooms
+        ]
+        return min(sizes, default=None)
 
     def borrow(self, needs: dict[str, int], wait: float | None) -> None:
         """Reserves these bytes out of the holder's share, unless another of its programs has."""
@@ -196,11 +253,13 @@ class Hold:
 
         pid, holder = os.getpid(), self.holder
         with_own_share = {
-            bound.pid for bound in registry.read_bounds() if bound.pid == bound.holder
+            bound.pid for bound in registry.read(registry.Bound) if bound.pid == bound.holder
         }
-        held = [entry for entry in registry.read()[1] if entry.state == "held"]
-        others = [entry.pid for entry in held if entry.owner == holder]
-        reserved = {entry.uuid for entry in held if entry.pid == holder and not entry.owner}
+        granted = [
+            r for r in registry.read(Reservation) if r.state == "granted" and not r.container
+        ]
+        others = [entry.pid for entry in granted if entry.owner == holder]
+        reserved = {entry.uuid for entry in granted if entry.pid == holder and not entry.owner}
         if set(others) - with_own_share - {pid}:
             self._replace_claim(None)
         elif self.is_reserved_elsewhere or reserved >= needs.keys():
@@ -208,7 +267,18 @@ class Hold:
             self.replace_reservations([Reservation(pid, *n, owner=holder) for n in needs.items()])
         else:
             self._replace_claim(None)
-            self._replace_claim(RoomRequest(Settings(wait=wait), holder, needs=needs).wait(say))
+            self._replace_claim(RoomRequest(Settings(wait=wait), holder, needs=needs).wait(mention))
+
+    def claim_for_worker(
+        self, settings: Settings, *, on_wait: Callable[[str], None], cancelled: Callable[[], bool]
+    ) -> Claim:
+        """Reserves a share for a worker, which may use this hold.
+
+        It is thread-safe. It raises KeyboardInterrupt once `cancelled` returns true.
+        """
+        from tfalloc_magic.shares.claims import ShareRequest
+
+        return ShareRequest(settings, os.getpid()).wait(on_wait, cancelled)
 
     def reservations(self) -> list[Reservation]:
         """Returns the reservations that this process keeps itself."""
@@ -246,8 +316,12 @@ class Hold:
         """Claims a share. A script may allocate and then train in a fork, which uses its hold."""
         from tfalloc_magic.shares.claims import ShareRequest
 
-        owner = 0 if self._first_pid == os.getpid() else self._first_pid
-        return ShareRequest(settings, owner, self.ticket, **options).wait(on_wait)
+        request = ShareRequest(settings, self._lender(), **options)
+        return request.wait(on_wait)
+
+    def _lender(self) -> int:
+        """Returns the process on whose reservation this one's draws, or 0."""
+        return self.owner if self._first_pid in (0, os.getpid()) else self._first_pid
 
     def _start_timer(self, claim: Claim) -> None:
         """Makes the claim lapse after a minute, unless it has been replaced by then."""
@@ -257,7 +331,6 @@ class Hold:
                 if self._claim is claim:
                     self._replace_claim(None)
 
-        self.ticket = claim.ticket
         self._timer = threading.Timer(float(os.environ.get("_TFALLOC_HOLD", 60)), lapse)
         self._timer.name, self._timer.daemon = "tfalloc-hold", True
         try:
@@ -272,4 +345,4 @@ class Hold:
                 self._timer.cancel()
             if self._claim:
                 self._claim.release()
-            self._claim, self._timer, self.ticket = claim, None, None
+            self._claim, self._timer = claim, None

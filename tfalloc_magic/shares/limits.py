@@ -5,6 +5,7 @@ import re
 import resource
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from tfalloc_magic.errors import SettingsError
@@ -120,22 +121,26 @@ def thread_failure_advice(text: str) -> str | None:
     return f"A thread could not be created. {cause}. {_remedy()}"
 
 
-def host_memory_free() -> int:
-    """Returns the host memory that is free to this process, within any cgroup's limit."""
+def host_memory_free(root: Path = Path("/")) -> int:
+    """Returns the host memory that is free to this process, within any cgroup's limit.
+
+    The cache of files counts as free. Shared memory does not, though Linux counts it as cache.
+    """
     import psutil  # Late, since only `unified` and `suspend` need it.
 
     free = [psutil.virtual_memory().available]
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if controllers not in ("", "memory"):
                 continue
             # Version 1 of cgroups names the controller, and version 2 does not.
-            files = ("limit_in_bytes", "total_rss") if controllers else ("max", "anon")
-            group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
-            for folder in (group, *group.parents):
-                with suppress(OSError, ValueError, KeyError):
-                    limit = int((folder / f"memory.{files[0]}").read_text())
-                    words = (folder / "memory.stat").read_text().split()
-                    free.append(limit - int(words[words.index(files[1]) + 1]))
+            limits = ["limit_in_bytes"] if controllers else ["max", "high"]
+            kinds = ("total_rss", "total_shmem") if controllers else ("anon", "shmem")
+            group = root / "sys/fs/cgroup" / controllers / name.lstrip("/")
+            for folder, limit in product((group, *group.parents), limits):
+                with suppress(OSError, ValueError):  # With no limit, the file reads "max".
+                    rows = map(str.split, (folder / "memory.stat").read_text().splitlines())
+                    used = sum(int(size) for kind, size in rows if kind in kinds)
+                    free.append(int((folder / f"memory.{limit}").read_text()) - used)
     return max(0, min(free))

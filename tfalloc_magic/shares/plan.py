@@ -4,10 +4,14 @@ import json
 import math
 import re
 from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
 
 from tfalloc_magic.errors import SettingsError, ShareError
 from tfalloc_magic.settings import Settings
-from tfalloc_magic.units import GIB, MIB, format_size
+from tfalloc_magic.system.units import GIB, MIB, format_size
+
+if TYPE_CHECKING:
+    from tfalloc_magic.gpus.model import Card
 
 HEADROOM = 768 * MIB
 """The CUDA context, cuDNN and cuBLAS live outside TensorFlow's allocator, and take about this."""
@@ -16,6 +20,7 @@ GRANULE = 2 * MIB
 
 _OUT_OF_MEMORY = re.compile(
     r"ResourceExhaustedError|RESOURCE_EXHAUSTED|OOM when allocating|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|Out of memory while trying to allocate|failed to allocate memory \[Op"
     r"|Dst tensor is not initialized|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED"
 )
 # Those of PyTorch, CuPy and JAX, in that order.
@@ -23,6 +28,10 @@ _OTHERS_OUT_OF_MEMORY = re.compile(
     r"CUDA (error: )?out of memory|Out of memory allocating|cudaErrorMemoryAllocation"
     r"|(?s:(Jax|Xla)RuntimeError.*RESOURCE_EXHAUSTED)|ValueError: RESOURCE_EXHAUSTED"
 )
+_WHOLE_STEP = re.compile("Out of memory while trying to allocate")
+"""XLA asks for all the memory of a compiled step at once."""
+_FAILED_SIZE = re.compile(r"allocat(?:e|ing) (\d[\d,]*(?:\.\d+)?) ?([KMGT]?)(?:i?B|bytes)")
+_FAILED_SHAPE = re.compile(r"shape ?\[(\d+(?:,\d+)*)\] and type ([a-z]+)(\d*)")
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,7 @@ class Plan:
             f"{grant.label} ({grant.name}): {self._amount(grant)}, as /GPU:{position}"
             for position, grant in enumerate(self.grants)
         ]
-        reach = " It also binds PyTorch, JAX, CuPy and Python programs." * self.binds_all
+        reach = " The share binds only TensorFlow." * bool(self.share and not self.binds_all)
         return f"{'; '.join(parts)} in TensorFlow.{reach} {self.note if note else ''}".strip()
 
     def _amount(self, grant: Grant) -> str:
@@ -96,41 +105,51 @@ class Plan:
             amount = f"{format_size(grant.share)}{total}{percent}"
         return amount + " in unified memory" * self.unified + " at once" * (not self.growth)
 
-    def advice_for(self, error: str) -> str | None:
-        """Returns what to do, if this error or log tells that a framework ran out of GPU memory."""
-        is_others = _OTHERS_OUT_OF_MEMORY.search(error)
-        if not (self.on_gpu and (is_others or _OUT_OF_MEMORY.search(error))):
-            return None
-        if is_others and self.share and not self.binds_all:
-            return (
-                f"The share of {format_size(self.share)} binds only TensorFlow (cap=all changes "
-                "that), so it was the GPU that ran out. Try a smaller batch or gpu=auto, or see "
-                "who holds the memory with %tfalloc or tfalloc status."
-            )
-        return self.out_of_memory_advice()
+    def advice_for(
+        self, error: str, where: str = "", most: int | None = None, variables: str = ""
+    ) -> str | None:
+        """Returns what to do, if this error or log tells that a framework ran out of GPU memory.
 
-    def out_of_memory_advice(self) -> str:
-        """Returns what to do about an out-of-memory error under this plan."""
-        if not self.grants:
-            return "This ran on the CPU, so the host's memory ran out. Try a smaller batch."
+        `where` is the magic that takes a larger share, `most` the largest share that is free now,
+        and `variables` a sentence on what holds the memory.
+        """
+        if not (self.on_gpu and is_out_of_memory(error)):
+            return None
         grant = min(self.grants, key=lambda grant: grant.share or 0)
+        others = "or see who holds the memory with %tfalloc or tfalloc status."
         if grant.share is None:
-            return (
-                f"{grant.label} is full; this process had no cap. Try a smaller batch or gpu=auto, "
-                "or see who holds the memory with %tfalloc or tfalloc status."
+            cause = f"{grant.label} is full; this process had no cap."
+            cure = f"Try a smaller batch or gpu=auto, {others}"
+        elif _OTHERS_OUT_OF_MEMORY.search(error) and not self.binds_all:
+            cause = (
+                f"The share of {format_size(grant.share)} binds only TensorFlow (cap=all changes "
+                "that), so it was the GPU that ran out."
             )
-        text = (
-            f"The share on {grant.label} is {format_size(grant.share)}, of which tensors can use "
-            f"{format_size(grant.share - self.headroom)}."
-        )
-        text += " All frameworks and programs draw on that together." * self.binds_all
-        if grant.total and not self.unified and 2 * grant.share > grant.total:
-            if grant.share > 0.95 * grant.total:
-                return f"{text} That is the whole GPU: use a smaller batch, or unified=on frac=2."
-            return f"{text} Raise it with frac= or mem= (frac=1 is all that is free)."
-        return (
-            f"{text} Raise it with frac= or mem=, as in mem={math.ceil(2 * grant.share / GIB)}GB."
-        )
+            cure = f"Try a smaller batch or gpu=auto, {others}"
+        else:
+            cause = (
+                f"The share on {grant.label} is {format_size(grant.share)}, of which tensors can "
+                f"use {format_size(grant.share - self.headroom)}."
+            )
+            cure = self._larger_share(grant, error, where, most)
+        return " ".join(filter(None, [cause, variables, cure]))
+
+    def _larger_share(self, grant: Grant, error: str, where: str, most: int | None) -> str:
+        """Returns the advice for a share that has run out with this error."""
+        share, wanted = grant.share or 0, _size_wanted(error)
+        whole = (grant.total or 0) // GIB if grant.total and not self.unified else math.inf
+        if share > 0.95 * whole * GIB:
+            return "That is the whole GPU: use a smaller batch, or unified=on frac=2."
+        enough = math.ceil(max(2 * share, share + 1.5 * wanted) / GIB)
+        if most and not _WHOLE_STEP.search(error):
+            # Nothing tells how much the rest of the step would have taken, and the line must work.
+            enough = max(enough, min(16 * share, most // 2) // GIB)
+        free = whole if most is None else most // GIB
+        words = f"mem={min(enough, free)}GB"
+        if free * GIB < min(whole * GIB, share + wanted + 1):  # What is free would not do.
+            words = f"mem={min(enough, whole)}GB wait=10m"
+        line = f":\n{where} {words}" if where else f", as in {words}."
+        return f"Use a smaller batch, or raise the share{line}"
 
     def to_json(self) -> str:
         """Returns the text that `from_json` reads."""
@@ -143,12 +162,33 @@ class Plan:
         return cls(**{**fields, "grants": tuple(Grant(**grant) for grant in fields["grants"])})
 
 
+def is_out_of_memory(error: str) -> bool:
+    """Returns whether an error's text, or a log, tells that a framework ran out of memory."""
+    return bool(_OUT_OF_MEMORY.search(error) or _OTHERS_OUT_OF_MEMORY.search(error))
+
+
+def _size_wanted(error: str) -> int:
+    """Returns the bytes of the largest allocation that an error says has failed, or 0."""
+    units = {"": 1, "K": 1 << 10, "M": MIB, "G": GIB, "T": 1 << 40}
+    found = _FAILED_SIZE.findall(error)
+    sizes = [float(number.replace(",", "")) * units[unit] for number, unit in found]
+    for shape, kind, bits in _FAILED_SHAPE.findall(error):
+        item = int(bits or {"double": 64, "half": 16, "bool": 8}.get(kind, 32)) // 8
+        sizes.append(math.prod(map(int, shape.split(","))) * item)
+    return int(max(sizes, default=0))
+
+
+def label(card: "Card") -> str:
+    """Returns a GPU's name for messages, with nvidia-smi's number."""
+    return f"GPU {card.index}" + ("" if card.mig_index is None else f" MIG slice {card.mig_index}")
+
+
 def check(settings: Settings) -> None:
     """Refuses what is wrong on any machine."""
     if settings.frac is not None and settings.frac > 1 and not settings.unified:
         raise ShareError(
-            f"A share of {100 * settings.frac:g}% is more than the whole GPU. Write a part of it, "
-            "as in frac=5%, or frac=1 for all that is free. To exceed the GPU, add unified=on."
+            f"A share of {100 * settings.frac:g}% is more than the whole GPU. Write frac=1 for all "
+            f"that is free, or {settings.pick(['frac']).words()} unified=on to exceed the GPU."
         )
     if settings.mem is not None and settings.mem < smallest_share(settings):
         raise SettingsError(too_small(settings, settings.mem))

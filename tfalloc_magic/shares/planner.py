@@ -1,27 +1,40 @@
 """Turns settings and a picture of the machine into a plan. Pure."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tfalloc_magic.errors import ShareError
+from tfalloc_magic.errors import NoSuchCardError, SettingsError, ShareError
+from tfalloc_magic.gpus import turns
 from tfalloc_magic.gpus.model import Card, Snapshot
 from tfalloc_magic.gpus.registry import Reservation
+from tfalloc_magic.gpus.room import Asker, Room
 from tfalloc_magic.settings import GpuChoice, Settings
-from tfalloc_magic.shares.gpu_choice import candidates, label, why_no_gpu
-from tfalloc_magic.shares.plan import Grant, Plan, check, headroom_of, smallest_share, too_small
-from tfalloc_magic.shares.room import Asker, Room, room_on
-from tfalloc_magic.units import MIB, format_size
+from tfalloc_magic.shares.plan import (
+    Grant,
+    Plan,
+    check,
+    headroom_of,
+    label,
+    smallest_share,
+    too_small,
+)
+from tfalloc_magic.system.units import MIB, format_size
 
 
 class NotFreeError(ShareError):
     """The share could fit, but others have the memory."""
 
-    def __init__(self, message: str, wanted: str = "", needs: dict[str, int] | None = None) -> None:
+    def __init__(
+        self, message: str, wanted: str = "", needs: dict[str, int] | None = None, gpus: int = 0
+    ) -> None:
         super().__init__(message)
         self.wanted = wanted
         self.needs = needs or {}
         """Bytes to queue for, by the GPU's UUID."""
+        self.gpus = gpus or len(self.needs) or 1
+        """How many of those GPUs it takes."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +50,12 @@ class Machine:
     """Host memory that could back unified memory."""
     can_page: bool = True
     """Whether the operating system lets CUDA page between the GPU and the host."""
+    request: turns.Request | None = None
+    """The asker's place in the queue. With none, it comes after all that wait."""
 
     def rooms(self) -> dict[str, Room]:
         """Returns the room on each GPU by its UUID, where the driver gives figures."""
-        rooms = {c.uuid: room_on(c, self.reservations, self.asker) for c in self.snapshot.cards}
-        return {uuid: room for uuid, room in rooms.items() if room}
+        return turns.rooms(self.snapshot.cards, self.reservations, self.asker, self.request)
 
 
 def make_plan(settings: Settings, machine: Machine) -> Plan:
@@ -95,7 +109,7 @@ def make_plan(settings: Settings, machine: Machine) -> Plan:
         settings.growth is not False,
         bool(settings.unified),
         note,
-        capped and settings.cap == "all",
+        capped and settings.cap != "tensorflow",
     )
 
 
@@ -149,8 +163,7 @@ def _need(settings: Settings, card: Card, machine: Machine) -> int:
 
 
 def _fits(need: int, room: Room | None) -> bool:
-    """Returns whether a share may fit. The driver's overhead may shorten it, by 2% at most."""
-    return room is None or need <= room.size + min(room.overhead, need // 50)
+    return room is None or need <= room.size + room.slack(need)
 
 
 def _grant(settings: Settings, card: Card, rooms: dict[str, Room]) -> Grant:
@@ -214,7 +227,7 @@ def _not_free(
         fits = "No share fits now."
     lines = [f"There is no room for {wanted}. {fits}"]
     lines += [f"  {label(card)}: {_holders(rooms[card.uuid])}." for card in short[:8]]
-    return NotFreeError("\n".join(lines), wanted, needs)
+    return NotFreeError("\n".join(lines), wanted, needs, choice.count or 0)
 
 
 def plan_room(needs: dict[str, int], machine: Machine) -> Plan:
@@ -234,3 +247,98 @@ def plan_room(needs: dict[str, int], machine: Machine) -> Plan:
         size = min(need, room.size)
         grants.append(Grant(label(card), uuid, card.name, card.total, size, size))
     return Plan(tuple(grants))
+
+
+Given = dict[int, list[Card]]
+"""The GPUs by the number that the user types. A GPU in MIG mode is a list of its slices."""
+
+
+def given_cards(snapshot: Snapshot, mask: str | None) -> Given:
+    """Returns the GPUs that a mask gives.
+
+    It reads the mask as CUDA does: an invalid entry ends it, and a repeated one voids it.
+    """
+    by_index: Given = {}
+    for card in snapshot.cards:
+        by_index.setdefault(card.index, []).append(card)
+    if mask is None:
+        return by_index
+    given: Given = {}
+    for entry in (entry.strip() for entry in mask.split(",")):
+        if number := re.match(r"[0-9]{1,9}", entry):
+            found = by_index.get(int(number[0]), [])
+        else:
+            found = [c for c in snapshot.cards if len(entry) > 4 and c.uuid.startswith(entry)]
+            found = found if len(found) == 1 else []
+        if not found:
+            break
+        if any(card in earlier for card in found for earlier in given.values()):
+            return {}
+        given[len(given)] = found
+    return given
+
+
+def why_no_gpu(snapshot: Snapshot, mask: str | None) -> str:
+    """Returns the reason why a process with this mask has no GPU."""
+    if snapshot.error:
+        return snapshot.error
+    if not snapshot.cards:
+        return "This machine has no GPU."
+    if lost := [c for cards in given_cards(snapshot, mask).values() for c in cards if c.error]:
+        return f"{label(lost[0])} does not answer: {lost[0].error}"
+    return f"CUDA_VISIBLE_DEVICES={mask!r} gives this process no GPU."
+
+
+def candidates(choice: GpuChoice, snapshot: Snapshot, mask: str | None) -> list[Card]:
+    """Returns the GPUs that are named, or that ``auto`` may choose from. Empty means the CPU."""
+    if choice.kind == "none":
+        return []
+    given = given_cards(snapshot, mask)
+    offer = _on_offer(given, snapshot, mask)
+    if choice.kind == "named":
+        named = [_named(name, given, offer) for name in choice.names]
+        if len({card.uuid for card in named}) < len(named):
+            raise SettingsError(f"gpu={choice} names a GPU twice.")
+        if len(named) > 1 and any(card.mig_index is not None for card in named):
+            raise SettingsError(f"gpu={choice}: CUDA lets a process use a MIG slice only alone.")
+        return named
+    working = [card for cards in given.values() for card in cards if not card.error]
+    whole = [card for card in working if card.mig_index is None]
+    if choice.kind == "all":
+        return whole or working[:1]  # A MIG slice can only be used alone.
+    if choice.count == 1 or not working:
+        return working
+    if len(whole) < (choice.count or 0):
+        raise NoSuchCardError(f"gpu={choice} needs {choice.count} whole GPUs. {offer}")
+    return whole
+
+
+def _named(name: str, given: Given, offer: str) -> Card:
+    """Returns the GPU for a number, a number:slice, or the start of a UUID."""
+    if name[0].isdigit():
+        number, _, part = name.partition(":")
+        found = [c for c in given.get(int(number), []) if not part or c.mig_index == int(part)]
+    else:
+        found = [card for cards in given.values() for card in cards if card.uuid.startswith(name)]
+    if not found:
+        raise NoSuchCardError(f"There is no GPU {name} here. {offer}")
+    if len(found) > 1:
+        reason = "is split into MIG slices" if name.isdigit() else "matches several GPUs"
+        raise NoSuchCardError(f"gpu={name} {reason}: name one, or write gpu=auto. {offer}")
+    if found[0].error:
+        raise NoSuchCardError(f"{label(found[0])} does not answer: {found[0].error} {offer}")
+    return found[0]
+
+
+def _on_offer(given: Given, snapshot: Snapshot, mask: str | None) -> str:
+    """Returns the sentence that ends a refusal, by saying what could be written instead."""
+    if not given:
+        return f"{why_no_gpu(snapshot, mask)} Write gpu=none to run on the CPU."
+    offers = [
+        f"gpu={number}{f':{card.mig_index}' if len(cards) > 1 else ''} "
+        f"({'' if mask is None else label(card) + ', '}{card.name})"
+        for number, cards in given.items()
+        for card in cards
+    ]
+    source = "This machine has" if mask is None else f"CUDA_VISIBLE_DEVICES={mask} gives"
+    return f"{source} {', '.join(offers)}."

@@ -1,12 +1,15 @@
-"""Moves a live process's GPU state to host memory while it is idle, and back when it is needed.
+"""Gives an idle process's GPU memory to others, and gets it back when the process needs it.
 
-    in the process                                        beside it
-    policy       when to suspend                          guardian   calls the driver, queues for
-    suspender    its state, and talking to the guardian              room, and resumes a process
-    fault_guard  makes a thread wait in place of crashing            that has got stuck
-    entry_hook   resumes before a framework is entered    threads    tells when that has happened
-    support      why it cannot work                       messages   what the two say
+    in the process                                         beside it
+    policy         when to suspend                         guardian  the driver's calls, as one
+    suspender      how: trim, give up the share, and                 state machine
+                   have the guardian checkpoint            threads   which threads wait for the GPU
+    turns          queueing, and turns with no share       trial     whether a restore works here
+    entry_hook     acts before a framework is entered
+    fault_guard    makes a thread wait, and not crash      guardian_link is what the two sides say
+    support        why a checkpoint would not be safe
+    kernel         the magics, and the process's end
 
-A suspended process cannot be trusted to resume itself: most CUDA calls block until the restore, and
-one of them may hold the GIL. So the guardian is a process of its own.
+A checkpointed process cannot be trusted to resume itself: most CUDA calls block until the restore,
+and one of them may hold the GIL. So the guardian is a process of its own.
 """

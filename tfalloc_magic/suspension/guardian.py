@@ -1,48 +1,55 @@
 """Runs beside a process that suspends: makes the driver's calls, and resumes it when it is stuck.
 
-    the process ── this script ── the guardian, which the script forks again if it dies
+    the process ── this script ── the guardian, which the script forks again if it is killed
 
-What a restore needs is kept in a file that all three have, so any guardian can finish the work of
-another. If both helpers die, the process starts the script again, unless it is stuck with the GIL.
+The guardian takes one step at a time. It chooses that from the driver's state and its `Notes`, and
+never from what it did last, so another guardian can take over between any two instructions.
+
+    state         when                              step         if the driver refuses the step
+    ────────────  ────────────────────────────────  ───────────  ──────────────────────────────
+    RUNNING       there is an order to suspend      Lock         report "running", with the reason
+                  another process is restoring *    Lock         stop holding still for others
+                  there is any other news           report "running"
+    LOCKED        there is an order to suspend      Checkpoint   note the reason, and so Unlock
+                  another process is restoring *    wait
+                  otherwise                         Unlock       try again; in the end, as FAILED
+    CHECKPOINTED  that is news                      report "suspended"
+                  there is an order to restore      Restore      try again; then report "suspended"
+                  a thread is stuck                 queue, and Restore
+    FAILED        always                            report "lost", and abandon each stuck call
+
+    * Only for a process with no share, which might otherwise take the memory that the other needs.
+
+A step that the driver refuses may still change the state. The row of the new state then applies.
 """
 
 import os
-import pickle
-import signal
+import socket
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import psutil
 
-from tfalloc_magic.errors import ShareError, SuspendError
-from tfalloc_magic.gpus import sampler
-from tfalloc_magic.gpus.checkpoint import Checkpointer, DriverError, State
-from tfalloc_magic.gpus.registry import Posting, Reservation
-from tfalloc_magic.notices import say
-from tfalloc_magic.settings import Settings
+from tfalloc_magic.errors import ShareError
+from tfalloc_magic.gpus import checkpoint, sampler
+from tfalloc_magic.gpus.checkpoint import Checkpointer, DriverError, State, Step
+from tfalloc_magic.gpus.registry import Note
 from tfalloc_magic.settings.readers import YEAR
-from tfalloc_magic.shares.claims import Claim, RoomRequest
-from tfalloc_magic.shares.limits import host_memory_free
-from tfalloc_magic.suspension import messages, support
-from tfalloc_magic.suspension.threads import CannotInspect, Inspector, wake_guarded
-from tfalloc_magic.units import GIB, MIB, format_size
+from tfalloc_magic.shares.claims import Claim
+from tfalloc_magic.suspension import trial, turns
+from tfalloc_magic.suspension.guardian_link import Connection, Notes, Report
+from tfalloc_magic.suspension.threads import Threads
+from tfalloc_magic.system.notices import say
 
-_GPU_MARGIN = 64 * MIB
-"""A restore asks for this much more than the process held, as it cannot be tried twice."""
-_HOST_MARGIN = GIB // 2
-_ANSWER_PATIENCE = 2.0
-"""Seconds after which a process that does not answer is taken to be stuck, holding the GIL."""
-
-
-@dataclass
-class _Footprint:
-    """What a suspended process held and had reserved, by the UUID of each GPU."""
-
-    sizes: dict[str, int]
-    request: messages.Suspend
+_RETRIES = (0.1, 0.2, 0.4, 0.8, 0)
+"""The seconds after each try of a step that the process cannot do without."""
+_STILLNESS_PATIENCE = 3.0
+"""Seconds that a restore allows the processes with no share to hold still."""
+_LONGEST_STILLNESS = 20.0
+"""Seconds for which a process holds still. Anyone can post anything, and a restore can hang."""
 
 
 def main(pid: int, socket: int, file: int) -> NoReturn:
@@ -50,188 +57,273 @@ def main(pid: int, socket: int, file: int) -> NoReturn:
     while os.getppid() == pid:
         if not (child := os.fork()):
             with suppress(EOFError, psutil.NoSuchProcess):
-                Guardian(pid, messages.Connection(socket), file).serve()
+                Guardian(pid, Connection(socket), file).serve()
             os._exit(0)
-        if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) >= 0:  # Only a kill may not recur.
-            break
+        if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) >= 0:
+            # An error may recur, but a process that is not running cannot do without a guardian.
+            if not status or Notes.read(file).state is State.RUNNING:
+                break
+            time.sleep(1)
     os._exit(0)
 
 
 class Guardian:
     """Serves one process until its socket closes, which raises EOFError."""
 
-    def __init__(self, pid: int, connection: messages.Connection, file: int) -> None:
+    def __init__(self, pid: int, connection: Connection, file: int) -> None:
         self._pid, self._connection, self._file = pid, connection, file
-        self._driver = Checkpointer(pid)
-        self._footprint: _Footprint | None = None
-        """Set from just before the suspension until the restore."""
-        self._postings: list[Posting] = []
+        self._notes = Notes.read(file)
+        self._driver, self._threads = Checkpointer(pid), Threads(pid)
         self._claim: Claim | None = None
-        self._inspector: Inspector | None = None
-        self._answer_due: float | None = None
-        self._busy = False
+        self._unbounded = turns.Signs()
+        self._still_until: float | None = None
+        """When to stop holding still for the restores that are under way."""
+        self._can_hold_still = True
 
     def serve(self) -> NoReturn:
-        """Answers requests and, while the process is suspended, watches its threads."""
-        self._take_over()
-        pause = 0.0
+        """Takes steps. Each returns the seconds until the next, or None to wait for an order."""
+        steps = {
+            State.RUNNING: self._when_running,
+            State.LOCKED: self._when_locked,
+            State.CHECKPOINTED: self._when_checkpointed,
+            State.FAILED: self._when_failed,
+        }
+        self._connection.send(self._notes.report)  # The last guardian may have only noted it.
+        self._see_state(self._notes.state)
         while True:
-            self._connection.wait(pause if self._footprint else None)
-            while message := self._connection.receive():
-                self._handle(message)
-            began = time.process_time()
-            if self._footprint and self._is_stuck():
-                self._resume(YEAR, say, self._is_wanted_no_more)
-            # There may be hundreds of threads, yet an idle process must cost next to nothing.
-            cost = min(time.process_time() - began, 0.01)
-            pause = max(0.02, 10 * cost) if self._busy else max(0.5, 500 * cost)
+            self._receive()
+            self._connection.wait(steps[self._notes.state]())
 
-    def _take_over(self) -> None:
-        """Carries on where a guardian that died has left off."""
-        if not (data := os.pread(self._file, 1 << 16, 0)):
+    # The rows of the table
+
+    def _when_running(self) -> float | None:
+        notes = self._notes
+        if self._is_ordered_to("suspend") and not notes.draft.reason:
+            self._begin_suspension()
+            return 0
+        if notes.report.status != "running" or notes.report.number < notes.order.number:
+            self._report("running", reservations=self._claim.reservations() if self._claim else [])
+            self._threads.wake(notes.order.native)
+            return 0
+        if self._must_hold_still():
+            self._take("Lock")
+            self._can_hold_still = notes.state is not State.RUNNING
+            return 0
+        return 0.1 if self._unbounded.are_up else None
+
+    def _when_locked(self) -> float | None:
+        notes = self._notes
+        if self._is_ordered_to("suspend") and notes.cleared == notes.order.number:
+            self._unbounded.withdraw()
+            self._checkpoint()
+        elif self._must_hold_still():
+            self._unbounded.withdraw()
+            return 0.02
+        elif error := self._insist("Unlock"):
+            self._note_refusal(error)
+            notes.state = State.FAILED
+        return 0
+
+    def _when_checkpointed(self) -> float | None:
+        notes = self._notes
+        if self._is_ordered_to("restore"):
+            self._restore()
+        elif notes.report.status != "suspended":
+            self._report("suspended")
+        elif self._threads.any_is_stuck(notes.order.native):
+            self._restore_for_stuck_thread()
+        else:
+            return self._threads.pause(notes.order.is_busy)
+        return 0
+
+    def _when_failed(self) -> float | None:
+        notes = self._notes
+        if notes.report.status != "lost":
+            self._release()
+            self._unbounded.withdraw()
+            self._report("lost", reason=notes.draft.reason or "the driver has given up on it.")
+        self._threads.abandon_stuck(notes.order.native)
+        return self._threads.pause(notes.order.is_busy)
+
+    # Their longer steps
+
+    def _begin_suspension(self) -> None:
+        if not self._threads.are_visible():
+            reason = "this system hides where its threads wait, so nothing could resume it."
+            return self._report("running", reason=reason, is_lasting=True)
+        if refusal := trial.why_not(self._notes.order.gpus):
+            return self._report("running", reason=refusal.reason, is_lasting=refusal.is_lasting)
+        self._notes.cleared = self._notes.order.number
+        self._threads.remember()
+        if (error := self._take("Lock")) and self._notes.state is not State.LOCKED:
+            # A Lock that has timed out has only found the GPU at work.
+            self._note_refusal(error, is_lasting=error.code == checkpoint.NOT_SUPPORTED)
+        return None
+
+    def _checkpoint(self) -> None:
+        notes, process = self._notes, psutil.Process(self._pid)
+        sizes = notes.draft.sizes = turns.held_by(self._pid, notes.order.gpus)
+        notes.write(self._file)
+        resident, before = process.memory_info().rss, {c.uuid: c for c in sampler.cards().cards}
+        if (error := self._take("Checkpoint")) and notes.state is not State.CHECKPOINTED:
+            return self._note_refusal(error, is_lasting=True)
+        # Where the driver does not say whose memory it is, the size so far is all that was in use.
+        grown = process.memory_info().rss - resident
+        for card in sampler.cards().cards:
+            if card.uuid in sizes and not turns.listed(self._pid, before[card.uuid]):
+                size = sizes[card.uuid]
+                sizes[card.uuid] = min(size, max(0, grown, size - (card.used or 0)))
+        return None
+
+    def _restore_for_stuck_thread(self) -> None:
+        order, sizes = self._notes.order, self._notes.report.sizes
+
+        def is_needless() -> bool:
+            self._receive()
+            return self._is_ordered_to("restore") or not self._threads.any_is_stuck(order.native)
+
+        def on_wait(text: str) -> None:
+            say(f"{text}\nCompiled code is waiting for the GPU, so an interrupt must wait too.")
+
+        try:
+            with turns.Signs() as signs:
+                signs.replace([Note(self._pid, "stuck", time.time())])
+                request = turns.room(self._pid, order.owner, order.shares, sizes, YEAR)
+                self._claim = request.wait(on_wait, is_needless)
+        except KeyboardInterrupt:  # That is how a request is cancelled.
             return
-        self._remember(pickle.loads(data))
-        assert self._footprint is not None
-        if self._driver.state() in (State.CHECKPOINTED, State.FAILED):
-            self._announce(self._footprint)
-        else:
-            self._finish_resume(0.0, [])
+        except ShareError:  # The GPUs cannot be read just now.
+            time.sleep(1)
+            return
+        self._restore()
+        if self._notes.state is State.CHECKPOINTED:
+            self._release()
+            time.sleep(1)
 
-    def _remember(self, footprint: _Footprint | None) -> None:
-        self._footprint, self._inspector, self._answer_due = footprint, None, None
-        if footprint:
-            os.pwrite(self._file, pickle.dumps(footprint), 0)
-        else:
-            os.ftruncate(self._file, 0)
-        while self._postings:
-            self._postings.pop().withdraw()
+    def _restore(self) -> None:
+        """Restores into room that is reserved. One that finds too little fails for good."""
+        notes, sizes = self._notes, self._notes.report.sizes
+        self._see_state(notes.state)  # Somebody may have restored the process by hand.
+        if notes.state is not State.CHECKPOINTED:
+            return
+        with turns.Signs() as signs:
+            signs.show("restoring", dict.fromkeys(sizes, 0))
+            deadline = time.monotonic() + _STILLNESS_PATIENCE
+            while turns.posted(sizes, "unbounded") and time.monotonic() < deadline:
+                time.sleep(0.01)
+            self._send(replace(notes.report, status="restoring"))
+            first_error = None
+            for pause in _RETRIES:
+                if not _stays_free(sizes):
+                    error = None
+                    break
+                began, error = time.monotonic(), self._take("Restore")
+                first_error, notes.draft.seconds = first_error or error, time.monotonic() - began
+                if not (error and first_error and notes.state is State.CHECKPOINTED):
+                    break
+                # Once it has run out of memory, the driver refuses for good, whatever the state.
+                if first_error.code == checkpoint.OUT_OF_MEMORY != error.code:
+                    notes.state = State.FAILED
+                    break
+                time.sleep(pause)
+        if first_error and error and notes.state is not State.LOCKED:
+            self._note_refusal(first_error, is_lasting=True)
+        if notes.state is State.CHECKPOINTED:
+            self._report("suspended", reason=notes.draft.reason or "its room is being taken.")
 
-    def _handle(self, message: object) -> None:
-        match message:
-            case messages.Suspend() if not self._footprint:
-                self._suspend(message)
-            case messages.Resume(patience) if self._footprint:
-                self._resume(patience, self._tell_waiting, self._is_cancelled)
-            case messages.Threads() if self._footprint:
-                self._inspector, self._answer_due = Inspector(self._pid, message), None
-            case messages.Busy(busy):
-                self._busy = busy
-            case messages.Reserved() if self._claim:
-                self._claim.release()
+    def _must_hold_still(self) -> bool:
+        """Says that this process may take memory, and then looks whether another is restoring.
 
-    def _suspend(self, request: messages.Suspend) -> None:
-        before, resident = sampler.cards(), psutil.Process(self._pid).memory_info().rss
-        if reason := support.why_not(before, request.shares, self._pid):
-            return self._connection.send(messages.Refused(reason, lasting=True))
-        cards = [card for card in before.cards if card.uuid in request.shares]
-        own = {c.uuid: p.memory for c in cards for p in c.processes if p.pid == self._pid}
-        # In a container the driver may not say whose memory it is. Then all of it may be ours.
-        sizes = {card.uuid: own.get(card.uuid) or card.used or 0 for card in cards}
-        if (size := sum(sizes.values())) + _HOST_MARGIN > (free := host_memory_free()):
-            reason = (
-                f"its {format_size(size)} of GPU memory would not fit in the {format_size(free)} "
-                "of host memory that is free."
-            )
-            return self._connection.send(messages.Refused(reason))
-        self._remember(_Footprint(sizes, request))
+        The other does the same in reverse, so at least one of the two sees the other.
+        """
+        gpus = self._notes.order.unbounded if self._can_hold_still else []
+        is_still = self._notes.state is State.LOCKED and not self._unbounded.are_up
+        if not (is_still and turns.posted(gpus, "restoring")):
+            self._unbounded.show("unbounded", dict.fromkeys(gpus, 0))
+            if not turns.posted(gpus, "restoring"):
+                self._still_until = None
+                return False
+        self._still_until = self._still_until or time.monotonic() + _LONGEST_STILLNESS
+        return time.monotonic() < self._still_until
+
+    # The driver
+
+    def _take(self, step: Step) -> DriverError | None:
+        """Takes a step, and notes the state that follows. Returns the driver's refusal, if any."""
         try:
-            self._driver.do("Lock")
-            self._driver.do("Checkpoint")
+            self._driver.do(step)
         except DriverError as error:
-            # A Lock that timed out found the GPU at work. A Checkpoint would fail again.
-            if locked := self._driver.state() == State.LOCKED:
-                self._driver.do("Unlock")
-            self._remember(None)
-            return self._connection.send(messages.Refused(f"the driver's {error}.", locked))
-        # What the process has grown by bounds the sizes that the driver did not give.
-        grown = max(0, psutil.Process(self._pid).memory_info().rss - resident)
-        after = {card.uuid: card.used or 0 for card in sampler.cards().cards}
-        for uuid in sizes.keys() - {uuid for uuid, size in own.items() if size}:
-            sizes[uuid] = min(sizes[uuid], max(grown, sizes[uuid] - after.get(uuid, 0)))
-        self._remember(footprint := _Footprint(sizes, request))
-        return self._announce(footprint)
+            # A guardian that was killed may have taken the step already.
+            is_taken = error.code == checkpoint.ILLEGAL_STATE
+            self._see_state(checkpoint.AFTER[step] if is_taken else self._notes.state)
+            return error
+        self._see_state(checkpoint.AFTER[step])
+        return None
 
-    def _announce(self, footprint: _Footprint) -> None:
-        """Tells the monitor and the process itself that it is suspended."""
-        self._postings = [
-            Posting(Reservation(self._pid, uuid, size, "suspended", footprint.request.owner))
-            for uuid, size in _needs(footprint).items()
-        ]
-        self._connection.send(messages.Suspended(sum(footprint.sizes.values())))
-        self._answer_due = time.monotonic() + _ANSWER_PATIENCE
-
-    def _is_stuck(self) -> bool:
-        if self._answer_due is not None:
-            return time.monotonic() > self._answer_due
-        try:
-            return bool(self._inspector and self._inspector.has_stuck_thread())
-        except CannotInspect:
-            # Then any request may need the GPU, and so may a process that has stopped answering.
-            self._connection.send(messages.Ping())
-            self._answer_due = time.monotonic() + _ANSWER_PATIENCE
-            time.sleep(0.5)
-            return self._busy
-
-    def _tell_waiting(self, text: str) -> None:
-        self._connection.send(messages.Waiting(text))
-
-    def _is_cancelled(self) -> bool:
-        while message := self._connection.receive():
-            if isinstance(message, messages.Cancel):
-                return True
-            if not isinstance(message, messages.Resume):
-                self._handle(message)
-        return False
-
-    def _is_wanted_no_more(self) -> bool:
-        """Returns whether the process has turned out not to be stuck, as when it was only slow."""
-        self._is_cancelled()
-        return not self._is_stuck()
-
-    def _resume(
-        self, patience: float, on_wait: Callable[[str], None], cancelled: Callable[[], bool]
-    ) -> None:
-        """Reserves the room, which includes a last look at the free memory, and restores."""
-        assert self._footprint is not None
-        footprint, began = self._footprint, time.monotonic()
-        request = RoomRequest(
-            Settings(wait=patience), footprint.request.owner, pid=self._pid, needs=_needs(footprint)
-        )
-        try:
-            self._claim = request.wait(on_wait, cancelled)
-        except KeyboardInterrupt:  # It was cancelled.
-            return None
-        except ShareError as error:
-            time.sleep(0.2)  # A stuck thread would have us ask again at once.
-            return self._connection.send(messages.Refused(str(error)))
-        try:
-            self._driver.do("Restore")
-        except SuspendError as error:
-            self._claim.release()
-            self._remember(None)
-            return self._connection.send(messages.Lost(str(error)))
-        shares = footprint.request.shares
-        # The process posts these while ours are up, and no two postings can have the same name.
-        kept = [replace(r, mark=r.mark + 1) for r in self._claim.reservations() if shares[r.uuid]]
-        return self._finish_resume(time.monotonic() - began, kept)
-
-    def _finish_resume(self, seconds: float, reservations: list[Reservation]) -> None:
-        # The word comes first, so that it is there by the time that a stuck cell ends.
-        self._connection.send(messages.Resumed(seconds, reservations))
-        if self._driver.state() == State.LOCKED:
-            self._driver.do("Unlock")
-        inspector = self._inspector
-        self._remember(None)
-        for pause in (0, 0.02, 0.1):  # A thread may have been just about to sleep.
+    def _insist(self, step: Step) -> DriverError | None:
+        """Tries a step until the state has changed. Returns the last refusal if it never does."""
+        before = self._notes.state
+        for pause in _RETRIES:
+            error = self._take(step)
+            if self._notes.state is not before:
+                return None
             time.sleep(pause)
-            wake_guarded(self._pid)
-        # That is a real crash. If the thread holds the GIL, the process cannot remove the guard.
-        if inspector and inspector.keeps_faulting():
-            say("Segmentation fault. It has nothing to do with the suspension.")
-            os.kill(self._pid, signal.SIGABRT)
+        return error
+
+    def _see_state(self, presumed: State) -> None:
+        with suppress(DriverError):
+            presumed = self._driver.state()
+        self._notes.state = State.FAILED if self._notes.report.status == "lost" else presumed
+        self._notes.write(self._file)
+
+    # The process
+
+    def _receive(self) -> None:
+        """Takes the latest order. One leaves the socket only when it is in the notes."""
+        while order := self._connection.receive(socket.MSG_PEEK):
+            self._notes.order = order
+            self._notes.write(self._file)
+            self._connection.receive()
+            if order.goal == "run" or self._is_ordered_to("suspend"):
+                self._release()  # The process has posted its own reservations.
+
+    def _is_ordered_to(self, goal: str) -> bool:
+        order = self._notes.order
+        return order.goal == goal and self._notes.report.number < order.number
+
+    def _note_refusal(self, error: DriverError, is_lasting: bool = False) -> None:
+        self._notes.draft.reason, self._notes.draft.is_lasting = f"{error}.", is_lasting
+        self._notes.cleared = 0
+        self._notes.write(self._file)
+
+    def _report(self, status: Any, **details: Any) -> None:
+        """Sends the draft as a report, which closes the order."""
+        draft, self._notes.draft = self._notes.draft, Report(sizes=self._notes.draft.sizes)
+        self._send(replace(draft, number=self._notes.order.number, status=status, **details))
+
+    def _send(self, report: Report) -> None:
+        self._notes.report = report
+        self._notes.write(self._file)
+        self._connection.send(report)
+
+    def _release(self) -> None:
+        if self._claim:
+            self._claim.release()
+        self._claim = None
 
 
-def _needs(footprint: _Footprint) -> dict[str, int]:
-    """Returns the room that the process needs on each GPU: its share, or more than it held."""
-    shares = footprint.request.shares
-    return {uuid: max(shares[uuid], size + _GPU_MARGIN) for uuid, size in footprint.sizes.items()}
+def _stays_free(sizes: dict[str, int]) -> bool:
+    """Takes the last look before a restore. While the free memory is falling, it looks on."""
+
+    def spare() -> Iterable[int]:
+        free = {card.uuid: card.free or 0 for card in sampler.cards().cards}
+        return [free.get(uuid, 0) - size for uuid, size in sizes.items()]
+
+    now = spare()
+    for pause in (0.02, 0.3, 0.3, 0.3):
+        time.sleep(pause)
+        before, now = now, spare()
+        # A fall is harmless if ten more like it would still leave room.
+        if all(new >= 10 * max(0, old - new) for old, new in zip(before, now, strict=True)):
+            return True
+    return False

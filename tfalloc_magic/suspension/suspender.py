@@ -1,247 +1,301 @@
-"""Suspends and resumes this process, through its guardian.
+"""Suspends and resumes this process.
 
-    RUNNING ──> SUSPENDING ──> SUSPENDED ──> RUNNING
-                    └─ refused ─> RUNNING  └─ the restore fails ─> LOST
+             trim, and give          the guardian
+             up the share            checkpoints
+    RUNNING ───────────────> TRIMMED ──────────> SUSPENDING ──> SUSPENDED ──> LOST
+       ^                       │  ^─── refused ──────┘              │
+       └─── queue for room ────┴────────── and restore ─────────────┘
 
-In every state but RUNNING, the fault guard, the entry hook and the proxy for NVML are in place.
+The state is worked out from the last order and report, and `follow_state` makes all else agree
+with it. So an interrupt, wherever it lands, leaves nothing half done for long.
 """
 
 import os
-import sys
+import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from enum import Enum, auto
 from importlib.util import find_spec
+from types import FrameType
 
-from tfalloc_magic.errors import SuspendError
+from tfalloc_magic.errors import ShareError, SuspendError
 from tfalloc_magic.gpus import cuda
 from tfalloc_magic.gpus.nvml_proxy import proxy
-from tfalloc_magic.notices import say
+from tfalloc_magic.gpus.registry import Note, Reservation
 from tfalloc_magic.settings.readers import YEAR
+from tfalloc_magic.shares.claims import Claim
+from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.shares.process import this_process
-from tfalloc_magic.suspension import fault_guard, messages, support
+from tfalloc_magic.suspension import fault_guard, support, threads, turns
 from tfalloc_magic.suspension.entry_hook import EntryHook
-from tfalloc_magic.suspension.guardian_link import GuardianLink
-from tfalloc_magic.suspension.threads import thread_ids
-from tfalloc_magic.units import format_duration
+from tfalloc_magic.suspension.guardian_link import GuardianLink, Report
+from tfalloc_magic.system.notices import mention, say
+from tfalloc_magic.system.tracker import tracker
+from tfalloc_magic.system.units import format_duration
 
-_GUARDIAN_NEEDS = {"pynvml": "nvidia-ml-py", "psutil": "psutil"}
 _LOST = (
-    "This process's GPU state is lost: the driver could not restore it ({}), most likely because "
-    "a program outside tfalloc took the memory at that moment. Variables in host memory, such as "
-    "arrays and data frames, are intact. Save them without using the GPU, and restart the kernel."
+    "This process's GPU state is lost: {} Variables in host memory, such as arrays and data "
+    "frames, are intact. Save them without using the GPU, and restart the kernel."
 )
 
 
 class State(Enum):
     RUNNING = auto()
+    TRIMMED = auto()
+    """It has given up its caches and its reservation, and is still on the GPU."""
     SUSPENDING = auto()
     SUSPENDED = auto()
     LOST = auto()
     """The driver could not restore the process, and never can."""
 
 
-class Unsupported(SuspendError):
-    """This process cannot be suspended, now or later."""
-
-
 class Suspender:
     """This process's state of suspension. Any thread may use it."""
 
-    def __init__(self) -> None:
-        self.state = State.RUNNING
-        self.size = 0
-        """The bytes that have left the GPUs."""
-        self.owner = 0
-        """For a worker, its kernel."""
-        self.wait: float | None = None
-        """The setting of that name."""
-        self.on_suspend: Callable[[], None] = lambda: None
-        self.resumed_at = 0.0
-        self.in_cell = False
-        """Whether the user is waiting for a cell, as opposed to a completion or the like."""
-        self.may_resume: Callable[[], bool] = lambda: True
-        """Whether the calling thread may bring the process back. A variable viewer's may not."""
+    def __init__(
+        self, on_entry: Callable[[FrameType], None], on_resume: Callable[[], None]
+    ) -> None:
         self.changed = threading.Condition()
+        self.hook = EntryHook(on_entry)
+        self.on_give_up: Callable[[], None] = lambda: None
+        """Withdraws a reservation that another process keeps for this one."""
+        self.carry_on: Callable[[SuspendError], object] = lambda error: None
+        """Fails the request that the main thread is stuck in for good, and serves the next ones."""
+        self.reason = ""
+        """Why the last suspension got no further than TRIMMED."""
+        self.is_reason_lasting = False
+        self.is_ending = False
+        """Whether exit handlers are running, which may enter a framework and leave it suspended."""
+        self._on_resume = on_resume
         self._link = GuardianLink(self.changed, self._handle)
-        self._hook = EntryHook(self._on_entry)
-        self._probes: list[threading.Thread] = []
-        self._may_probe = threading.Event()
-        self._one_waiter = threading.RLock()  # A garbage collection can enter a framework again.
-        self._refusal: messages.Refused | None = None
-        self._news: list[str] = []
-        self._busy = self._guardian_is_new = False
+        self._given_up_at = 0.0
+        self._claim: Claim | None = None
+        """The room for a restore that has been ordered."""
+        self._signs = turns.Signs()
+        self._news: list[tuple[Callable[[str], None], str]] = []
         os.register_at_fork(after_in_child=self._forget_in_child)
 
+    @property
+    def state(self) -> State:
+        link = self._link
+        if link.report.status != "running":
+            return State.LOST if link.report.status == "lost" else State.SUSPENDED
+        if link.is_open and link.order.goal == "suspend":
+            return State.SUSPENDING
+        return State.TRIMMED if self._given_up_at else State.RUNNING
+
+    @property
+    def is_on_gpu(self) -> bool:
+        """Whether calls to the driver work."""
+        return self.state in (State.RUNNING, State.TRIMMED)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes that have left each GPU, by UUID."""
+        return {} if self.is_on_gpu else self._link.report.sizes
+
+    def shares(self) -> dict[str, int]:
+        """Returns the bytes of the share on each GPU that has one."""
+        grants = this_process.plan.grants if this_process.plan else ()
+        return {grant.uuid: grant.reserve for grant in grants if grant.share}
+
     def why_not(self) -> str | None:
-        """Returns why this process can never be suspended, as far as it can tell by itself."""
-        missing = [name for module, name in _GUARDIAN_NEEDS.items() if not find_spec(module)]
-        if missing and self._link.python == sys.executable:
-            return f"{sys.executable} lacks {' and '.join(missing)}, which pip can install."
-        if self._refusal and self._refusal.lasting:
-            return self._refusal.reason
-        return support.why_not_here(this_process.plan)
-
-    def begin_suspend(self, gpus: dict[int, str]) -> None:
-        """Asks for the suspension of a running process, given `cuda.contexts()`."""
-        with self.changed:
-            if self.state is not State.RUNNING:
-                return
-            if reason := self.why_not():
-                raise Unsupported(reason)
-            grants = this_process.plan.grants if this_process.plan else ()
-            reserved = {grant.uuid: grant.reserve for grant in grants if grant.share}
-            shares = {uuid: reserved.get(uuid, 0) for uuid in gpus.values()}
-            self._link.start()
-            self._start_probes(gpus)
-            self.state, self._refusal = State.SUSPENDING, None
-            fault_guard.install()
+        """Returns why this process, which is on a GPU, can never be checkpointed."""
+        if self.is_reason_lasting:
+            return self.reason
+        if not find_spec("pynvml"):
             proxy.engage(self._link.python)
-            self._link.send(messages.Suspend(shares, self.owner))
-            self._hook.arm()  # Last, since it may act at once, and waits for the answer.
+        return support.why_not(turns.read_gpus(), this_process.plan)
 
-    def await_suspend(self) -> None:
-        """Waits for a suspension that is under way. Raises SuspendError if it is refused."""
+    def suspend(self, is_still_due: Callable[[], bool] = lambda: True) -> None:
+        """Gets as far as it safely can. `is_still_due` is asked after the trim, which is slow."""
+        this_process.budget.trim()
         with self.changed:
-            self.changed.wait_for(lambda: self.state is not State.SUSPENDING)
-            if self.state is State.RUNNING and (refusal := self._refusal):
-                raise (Unsupported if refusal.lasting else SuspendError)(refusal.reason)
+            with this_process.budget.lock:
+                if self.is_on_gpu and is_still_due():
+                    self._give_up()
+                    self._order_checkpoint()
+                    self.follow_state()
+            self.await_answer()
 
-    def _start_probes(self, gpus: dict[int, str]) -> None:
-        """Starts a thread for each GPU that will block in the driver, once that is suspended."""
-        self._may_probe, self._probes = threading.Event(), []
-        for number in gpus:
-            ready = threading.Event()
-            probe = threading.Thread(
-                target=cuda.call_with_context,
-                args=(number, ready, self._may_probe),
-                name="tfalloc-probe",
-                daemon=True,
+    def _give_up(self) -> None:
+        """The share goes first, so that the next process need not wait for the checkpoint."""
+        this_process.can_resize()  # `%tfalloc` asks this, and the first answer needs the driver.
+        self._given_up_at = time.time()
+        this_process.hold.replace_reservations([])
+        self.on_give_up()
+
+    def _order_checkpoint(self) -> None:
+        if not (gpus := list(cuda.contexts().values())):
+            self.reason = ""
+            return
+        lasting = self.why_not()
+        reason = lasting or support.why_not_now(sum(turns.held_by(os.getpid(), gpus).values()))
+        self.reason, self.is_reason_lasting = reason or self._start_guardian(), bool(lasting)
+        if not self.reason:
+            fault_guard.install(self._on_abandon)
+            proxy.engage(self._link.python)
+            self._link.give(
+                "suspend",
+                shares=self.shares(),
+                gpus=gpus,
+                owner=this_process.hold.owner,
+                native=threads.native(),
             )
-            with suppress(RuntimeError):  # With no thread, the guardian falls back on asking us.
-                probe.start()
-                ready.wait()
-                self._probes.append(probe)
 
-    def resume(self, patience: float) -> None:
-        """Returns once the process is running, after queueing for room for up to `patience`.
+    def _start_guardian(self) -> str:
+        """Returns why it cannot start, or ""."""
+        try:
+            self._link.start()
+        except (OSError, RuntimeError) as error:
+            return f"its helper process cannot start ({error})."
+        return ""
+
+    def hold_still_on(self, gpus: list[str]) -> None:
+        """Has the guardian lock this running process whenever another is restored on these GPUs."""
+        if not (gpus and self._start_guardian()):
+            self._link.amend(unbounded=gpus)
+
+    @property
+    def has_guardian(self) -> bool:
+        return self._link.is_started
+
+    def await_answer(self) -> None:
+        """Waits until the guardian has carried out or refused the last order."""
+        with self.changed:
+            while not self.changed.wait_for(lambda: not self._link.is_open, timeout=1):
+                self._link.repeat()  # An interrupt may have kept it from being sent.
+
+    def resume(self, wait: float | None, make_way: Callable[[], object]) -> None:
+        """Returns once the process is running, after queueing for room for up to `wait` seconds.
 
         If it is refused or interrupted, the process stays suspended and whole.
         """
-        with self._one_waiter, self.changed:
-            self.changed.wait_for(lambda: self.state is not State.SUSPENDING)
-            if self.state is State.SUSPENDED:
-                self._refusal = None
-                self._link.send(messages.Resume(patience))
-                try:
-                    while self.state is State.SUSPENDED and not self._refusal:
-                        self.changed.wait()
-                        if self._guardian_is_new:  # It knows nothing of our request.
-                            self._guardian_is_new = False
-                            self._link.send(messages.Resume(patience))
-                        self._report()
-                except KeyboardInterrupt:
-                    self._link.send(messages.Cancel())
-                    raise
-                if self._refusal:
-                    raise SuspendError(f"This process stays suspended. {self._refusal.reason}")
-            if self.state is State.LOST and self._refusal:
-                self._news.clear()
-                raise SuspendError(self._refusal.reason)
-
-    def patience(self) -> float:
-        """Returns how long a resume may queue. Without `wait`, that is until it is interrupted."""
-        return YEAR if self.wait is None else self.wait
-
-    def _on_entry(self) -> None:
         __tracebackhide__ = True
-        thread = threading.current_thread()
-        if self.state is not State.RUNNING and not thread.name.startswith("tfalloc-"):
-            if not self.may_resume():
-                raise SuspendError("The notebook is suspended. Run %tfalloc resume to see this.")
-            # Outside a cell there is no button to interrupt the kernel's own thread.
-            may_queue = self.in_cell or thread is not threading.main_thread()
-            self.resume(self.patience() if may_queue else 0)
+        patience = YEAR if wait is None else wait
+        deadline, tries = time.monotonic() + patience, 0
+        while True:
+            self.await_answer()
+            if (state := self.state) is State.RUNNING:
+                return self.tell_news()
+            if state is State.LOST:
+                raise self._loss()
+            if tries and state is State.SUSPENDED and (report := self._link.report).reason:
+                if report.is_lasting or time.monotonic() > deadline:
+                    raise SuspendError(f"This process stays suspended and whole: {report.reason}")
+                if tries == 1:
+                    mention(f"Waiting, since {report.reason}")
+                patience = max(0.0, deadline - time.monotonic())
+            make_way()
+            if claim := self._queue(state, patience):
+                tries += 1
+                self._use_room(state, claim)
 
-    def set_busy(self, busy: bool) -> None:
-        """Is called at the start and the end of each request, on the thread that serves it."""
+    def _queue(self, state: State, patience: float) -> Claim | None:
+        """Returns the room, or None if another thread has meanwhile changed the state."""
+        __tracebackhide__ = True
+        shares, sizes = self.shares(), self.sizes
+        if not turns.needs(shares, sizes):
+            return Claim(Plan(), [])
+        own_use = this_process.budget.own_use()
+        request = turns.room(os.getpid(), this_process.hold.owner, shares, sizes, patience, own_use)
+        try:
+            return request.wait(mention, cancelled=lambda: self.state is not state)
+        except ShareError as error:
+            raise SuspendError(f"This process stays suspended and whole. {error}") from None
+        except KeyboardInterrupt:
+            if self.state is state:
+                raise
+            return None
+
+    def _use_room(self, state: State, claim: Claim) -> None:
         with self.changed:
-            self._busy = busy
-            if self.state is not State.RUNNING:
-                self._link.send(messages.Busy(busy))
-                self._link.drain()
-            if self.state is not State.RUNNING:
-                fault_guard.install()
-                self._hook.arm()
-            self._report()
+            if self.state is not state or self._link.is_open:
+                claim.release()
+            elif state is State.TRIMMED:
+                self._claim = claim
+                self._run_again(claim.reservations())
+            else:
+                self._claim = claim
+                self._link.give("restore")
+            self.follow_state()
 
-    def _report(self) -> None:
-        """Prints from the user's own thread, which is how the line reaches the right cell."""
-        while self._news:
-            say(self._news.pop(0))
+    def _run_again(self, reservations: list[Reservation]) -> None:
+        shares = self.shares()
+        this_process.hold.replace_reservations([r for r in reservations if r.uuid in shares])
+        self._given_up_at = 0.0
+        self._on_resume()
 
-    def stop_resuming(self) -> None:
-        """Lets exit handlers enter a framework without bringing the process back."""
-        self._hook.disarm()
+    def _handle(self, before: Report, report: Report) -> None:
+        """Follows the guardian. It runs in the link's thread, with the lock held."""
+        if report.status == "running" and before.status != "running":
+            self._run_again(self._claim.reservations() if self._claim else report.reservations)
+            self._news.append((mention, f"Resumed in {format_duration(report.seconds)}."))
+        elif report.status == "running" and report.reason:
+            self.reason, self.is_reason_lasting = report.reason, report.is_lasting
+        elif report.status == "lost":
+            self._news.append((say, _LOST.format(report.reason)))
+        self.follow_state()
 
-    def _handle(self, message: object) -> None:
-        """Follows the guardian. It runs with the lock held."""
-        match message:
-            case messages.Suspended(size):
-                self._guardian_is_new = self.state is State.SUSPENDED
-                self.state, self.size = State.SUSPENDED, size
-                this_process.hold.replace_reservations([])
-                self._may_probe.set()
-                self._link.send(messages.Busy(self._busy))
-                self._describe_threads()
-                self.on_suspend()
-            case messages.Ping():
-                self._describe_threads()
-            case messages.Waiting(text):
-                self._news.append(text)
-            case messages.Refused():
-                self._refusal = message
-                if self.state is State.SUSPENDING:
-                    self._run_again()
-            case messages.Resumed(seconds, reservations) if self.state is not State.RUNNING:
-                if self.state is State.SUSPENDED:
-                    this_process.hold.replace_reservations(reservations)
-                    self._news.append(f"Resumed in {format_duration(seconds)}.")
-                self._link.send(messages.Reserved())
-                self._refusal = None
-                self._run_again()
-            case messages.Lost(reason):
-                self.state, self._refusal = State.LOST, messages.Refused(_LOST.format(reason), True)
-                self._news.append(self._refusal.reason)
-            case None:
-                self._replace_guardian()
+    def follow_state(self) -> None:
+        """Makes the guards and the registry agree with the state."""
+        with self.changed:
+            link, state, pid = self._link, self.state, os.getpid()
+            if self._claim and not link.is_open:
+                self._claim.release()
+                self._claim = None
+            if self.is_on_gpu:
+                fault_guard.remove()
+                if proxy.is_engaged and find_spec("pynvml"):
+                    proxy.disengage()
+                link.amend(goal=link.order.goal if link.is_open else "run")
+            else:
+                fault_guard.install(self._on_abandon)
+                link.amend(is_busy=self.is_ending or tracker.is_serving())
+            self.hook.disarm() if state is State.RUNNING or self.is_ending else self.hook.arm()
+            needs = turns.needs(link.order.shares, self.sizes)
+            signs = [
+                Reservation(pid, uuid, size, "suspended", link.order.owner)
+                for uuid, size in needs.items()
+                if state in (State.SUSPENDED, State.LOST)
+            ]
+            kind = {State.TRIMMED: "trimmed", State.LOST: "lost"}.get(state)
+            notes = [Note(pid, kind, self._given_up_at)] if kind else []  # type: ignore[arg-type]
+            notes += [Note(pid, "trims", 0)] * self.is_reason_lasting
+            self._signs.replace([*signs, *notes])
 
-    def _replace_guardian(self) -> None:
-        """Starts another if there is work to finish. It then says how the process stands."""
-        if self.state is State.SUSPENDING and not self._link.has_unfinished_work():
-            self._handle(messages.Refused("its helper process ended."))
-        elif self.state in (State.SUSPENDING, State.SUSPENDED):
-            time.sleep(0.2)  # One that fails at its start must not be restarted flat out.
-            with suppress(SuspendError):  # Each later message tries again.
-                self._link.start()
+    def begin_request(self) -> None:
+        """Sees that all is in place for code that may get stuck, and hold the GIL."""
+        with self.changed:
+            self._link.catch_up()
+            self.follow_state()
 
-    def _describe_threads(self) -> None:
-        python = {thread.native_id for thread in threading.enumerate()}
-        probes = [probe.native_id for probe in self._probes if probe.native_id]
-        self._link.send(messages.Threads(probes, thread_ids(os.getpid()) - python))
+    def tell_news(self) -> None:
+        """Prints from the user's own thread, which is how a line reaches the right cell."""
+        with self.changed:
+            self._link.catch_up()  # A cell that was stuck can end just before the report comes.
+            news, self._news = self._news, []
+        for tell, text in news:
+            tell(text)
 
-    def _run_again(self) -> None:
-        self.state, self.resumed_at = State.RUNNING, time.monotonic()
-        self._may_probe.set()
-        self._hook.disarm()
-        fault_guard.remove()
-        proxy.disengage()
+    def _loss(self) -> SuspendError:
+        self._news.clear()
+        return SuspendError(_LOST.format(self._link.report.reason))
+
+    def _on_abandon(self) -> None:
+        """Runs on top of a call to the driver that will never end, and so never returns itself."""
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGSEGV, fault_guard.ABANDON])
+        with self.changed:
+            self.changed.wait_for(lambda: self.state is State.LOST)
+        if threading.current_thread() is threading.main_thread():
+            self.carry_on(self._loss())
+        threading.Event().wait()  # Unlike the call, this lets go of the GIL.
 
     def _forget_in_child(self) -> None:
         """Leaves the guardian to the parent. A forked child cannot use the GPU in any case."""
         self._link.close()
-        self.changed, self._one_waiter = threading.Condition(), threading.RLock()
+        self.changed, self._given_up_at, self._claim = threading.Condition(), 0.0, None
         self._link = GuardianLink(self.changed, self._handle)
-        self._run_again()
+        self.hook.disarm()
+        fault_guard.remove()

@@ -11,7 +11,7 @@ from tests.labextension.cells import LOAD_WITHOUT_TENSORFLOW
 from tests.support.jupyter import Server
 from tests.support.kernels import wait_until
 from tests.support.probe import Probe
-from tfalloc_magic.units import MIB
+from tfalloc_magic.system.units import MIB
 
 AUTHORIZER = """
 import pathlib
@@ -24,7 +24,8 @@ class Refuser(Authorizer):
 
 c.ServerApp.authorizer_class = Refuser
 """
-ACTIONS = ["stop", "release", "interrupt", "give-up", "preview", "suspend"]
+ACTIONS = ["stop", "release", "interrupt", "give-up", "preview", "variables"]
+ACTIONS += ["trim", "suspend", "resume"]
 ROUTES = [("GET", "snapshot"), *(("POST", action) for action in ACTIONS)]
 
 
@@ -81,7 +82,6 @@ def samples_taken(server):
     return server.log.read_text().count(f"gpusim[{server.process.pid}] nvmlDeviceGetCount")
 
 
-@pytest.mark.core
 def test_a_kernel_is_named_by_its_notebook(server, kernel):
     process = listed(server, kernel.pid)
     assert (process["notebook"], process["role"]) == ("work/a.ipynb", "kernel")
@@ -131,10 +131,10 @@ def test_every_route_needs_authentication(server, method, route):
 @pytest.mark.parametrize(
     ("refused", "statuses"),
     [
-        ("read tfalloc", [403, *[400] * 6]),
-        ("write tfalloc", [200, *[403] * 6]),
-        ("write kernels", [200, *[403] * 6]),
-        ("execute kernels", [200, *[400] * 5, 403]),
+        ("read tfalloc", [403, *[400] * 9]),
+        ("write tfalloc", [200, *[403] * 9]),
+        ("write kernels", [200, *[403] * 9]),
+        ("execute kernels", [200, *[400] * 6, *[403] * 3]),
     ],
 )
 def test_every_route_asks_the_authorizer(server, refused, statuses):
@@ -211,6 +211,20 @@ def test_a_release_that_cannot_deliver_a_value_says_so_before_and_after(server):
     assert (status, "stays, since huge" in answer["message"]) == (409, True)
     assert act(server, "stop", worker) == 204
     wait_until(lambda: "stopped from the GPU sidebar" in kernel.run("pass").text)
+    kernel.ok("%tfalloc reset")  # A holder reads the driver, whose trace would count as activity.
+
+
+def test_a_running_cell_is_neither_searched_nor_trimmed(server):
+    kernel = server.notebook("busy.ipynb")
+    kernel.ok(LOAD_WITHOUT_TENSORFLOW)
+    named = {"pid": kernel.pid, "started": psutil.Process(kernel.pid).create_time()}
+    assert server.request("POST", "tfalloc/variables", named)[1]["variables"] == []
+    cell = kernel.start("import time; print(flush=True); time.sleep(300)")
+    kernel.read_until(cell, lambda cell: cell.stdout)
+    assert server.request("POST", "tfalloc/variables", named)[1]["variables"] is None
+    assert act(server, "trim", named) == 409
+    assert act(server, "interrupt", named) == 204
+    assert "KeyboardInterrupt" in kernel.finish(cell).error
 
 
 def test_a_slow_driver_holds_up_no_other_route_and_is_asked_once(server, driver):
@@ -234,11 +248,15 @@ def test_nothing_is_sampled_unasked_and_asking_is_not_activity(server):
     def last_activity():
         return server.request("GET", "api/status")[1]["last_activity"]
 
-    before = last_activity()
-    server.snapshot()
-    taken = samples_taken(server)
-    time.sleep(1.5)  # No event marks that nothing happens.
-    assert (last_activity(), samples_taken(server)) == (before, taken)
+    def asking_leaves_no_trace():
+        before = last_activity()
+        server.snapshot()
+        taken = samples_taken(server)
+        time.sleep(1.5)  # No event marks that nothing happens.
+        assert samples_taken(server) == taken
+        return last_activity() == before
+
+    wait_until(asking_leaves_no_trace)  # An earlier test's kernel may still be talking.
 
 
 def test_a_driver_outage_is_explained_and_ends(server, kernel, driver):
@@ -258,3 +276,19 @@ def test_a_driver_that_hangs_is_reported_and_its_late_answer_is_used(server, dri
     )
     assert (status, answer["message"]) == (503, "The NVIDIA driver is not answering.")
     assert len(server.snapshot()["cards"]) == 2
+
+
+def test_a_kernel_of_the_server_has_a_hash_seed_for_its_workers(kernel):
+    kernel.ok("from tfalloc_magic import isolated")
+    result = kernel.ok("isolated(gpu='none')(lambda: hash('word'))() == hash('word')")
+    assert (result.value, result.stderr) == ("True", "")
+
+
+def test_the_servers_own_metrics_have_our_series(server, kernel):
+    status, body = server.request("GET", "metrics")
+    text = body.decode()
+    assert status == 200 and "kernel_currently_running_total" in text and "ipynb" not in text
+    held = [line for line in text.splitlines() if line.startswith("tfalloc_memory_held_bytes")]
+    processes = [process for card in server.snapshot()["cards"] for process in card["processes"]]
+    assert sum(float(line.split()[-1]) for line in held) == sum(p["memory"] for p in processes) > 0
+    assert server.request("GET", "metrics", headers={"Authorization": "token no"})[0] == 403

@@ -7,18 +7,20 @@ import pytest
 from tfalloc_magic.gpus.model import Card, Host, Process, Snapshot
 from tfalloc_magic.monitor import html
 from tfalloc_magic.monitor.server import sidebar
-from tfalloc_magic.monitor.server.kernels import Kernel
+from tfalloc_magic.monitor.server.kernels import Kernel, Session
 from tfalloc_magic.monitor.view_model import View
-from tfalloc_magic.units import GIB, MIB
+from tfalloc_magic.system.units import GIB, MIB
 
 pytestmark = pytest.mark.core
 
 NOW = 1_000_000.0
-KERNEL = Kernel("k", 50, "idle", NOW - 130, "work/a.ipynb", "notebook", None, "kernel.json")
+KERNEL = Kernel(
+    "k", 50, "idle", NOW - 130, (Session("work/a.ipynb", "notebook", None),), "kernel.json"
+)
 
 
 def process(role, memory=GIB, pid=51, **fields):
-    known = {"notebook": KERNEL.path, "kernel": KERNEL.pid, "started": NOW - 5, "role": role}
+    known = {"notebook": KERNEL.notebook, "kernel": KERNEL.pid, "started": NOW - 5, "role": role}
     return Process(pid, memory, **{**known, **fields})
 
 
@@ -28,15 +30,15 @@ def view(*processes, used=4 * GIB, **fields):
 
 
 def holding(process, kernels=(KERNEL,)):
-    return sidebar.render(view(process), kernels)["owners"][0]["holdings"][0]
+    return sidebar.render(view(process), kernels)["owners"][0]["processes"][0]
 
 
 def test_processes_are_grouped_by_notebook_and_a_hidden_pid_stays_apart():
     hidden = Process(KERNEL.pid, GIB)
     shown = view(process("kernel", pid=KERNEL.pid), process("worker", 2 * GIB), hidden)
     ours, unknown = sidebar.render(shown, [KERNEL])["owners"]
-    assert (ours["name"]["text"], ours["folder"]) == ("a.ipynb", "work")
-    assert (ours["total"]["text"], ours["kernel"]["id"]) == ("3 GiB", "k")
+    assert (ours["name"]["text"], ours["name"]["tooltip"]) == ("a.ipynb", "work/a.ipynb")
+    assert (ours["total"], ours["kernel"]["id"]) == ("3 GiB", "k")
     assert (unknown["name"]["text"], unknown["kernel"]) == ("Unknown owner", None)
 
 
@@ -46,32 +48,58 @@ def test_the_bar_is_divided_and_coloured_as_in_the_widget():
     drawn = re.findall(r'"tfm-(\w+)" title=.*?width:(.*?)%;color:(#\w+)', html.bar(shown.places[0]))
     assert [(s["kind"], str(s["percent"]), s["colour"]) for s in segments] == drawn
     assert [segment["tooltip"] for segment in segments] == [
-        "a.ipynb: 2 GiB",
-        "Unattributed: 2 GiB",
-        "Reserved for a.ipynb: 2 GiB",
+        "a.ipynb: 2 GiB held",
+        "2 GiB unattributed",
+        "a.ipynb: 2 GiB reserved",
     ]
 
 
-@pytest.mark.parametrize(
-    ("memory", "figure"),
-    [(GIB, "1 / 4 GiB"), (600 * MIB, "600 MiB / 4 GiB"), (None, "n/a / 4 GiB")],
-)
-def test_a_unit_that_the_share_also_has_is_written_once(memory, figure):
-    assert holding(process("worker", memory, share=4 * GIB))["figure"]["text"] == figure
+def test_a_share_that_a_kernel_lends_to_its_worker_and_programs_counts_once():
+    kernel, worker = process("kernel", pid=50, share=8 * GIB), process("kept", share=4 * GIB)
+    shown = sidebar.render(view(kernel, worker, process("child", pid=52)), [KERNEL])
+    assert shown["owners"][0]["where"] == "of 8 GiB · GPU 0"
+    assert shown["users"][0]["figure"] == "8 GiB"
+
+
+def test_room_is_rounded_down():
+    assert sidebar.render(view(room=3 * GIB - MIB), [])["places"][0]["room"] == "2.9 GiB"
 
 
 @pytest.mark.parametrize(
-    ("seconds", "countdown"),
-    [(0.5, "Releasing…"), (65, "Release in 1:05"), (4000, "Release in 1 h 6 min")],
+    ("processes", "state"),
+    [
+        ([process("kernel")], "running"),
+        ([process("kernel", idle_since=NOW - 5)], "running"),
+        ([process("kernel", idle_since=NOW - 130)], "idle 2 min"),
+        ([process("kernel", idle_since=NOW - 130), process("child", pid=52)], "running"),
+        ([process("kernel", suspends_at=NOW + 80)], "suspends in 1:20"),
+        ([process("kernel", suspends_at=NOW + 4000)], "suspends in 1 h 6 min"),
+        ([process("kernel", gives_way=True)], "suspends on demand"),
+        ([process("kernel", trimmed=True)], "suspended"),
+    ],
 )
-def test_a_kept_worker_is_idle_and_counts_down(seconds, countdown):
-    kept = holding(process("kept", release_at=NOW + seconds, idle_since=NOW - 130))
-    assert (kept["idle"]["text"], kept["countdown"]) == ("idle 2 min", countdown)
+def test_a_notebook_has_one_state_and_its_users_totals_agree(processes, state):
+    shown = sidebar.render(view(*processes), [KERNEL])
+    assert shown["owners"][0]["state"]["text"] == state
+    was_long_ago = processes[0].idle_since == NOW - 130
+    assert ("idle" in str(shown["users"])) == was_long_ago
+
+
+def test_a_kept_worker_counts_down():
+    assert "Release in 1:05" in holding(process("kept", release_at=NOW + 65))["details"]
+
+
+def test_a_long_list_of_variables_ends_with_the_sum_of_the_rest():
+    listed = sidebar.variables([(f"v\u202e{n}", GIB) for n in range(8)])["view"]
+    assert [(v["name"]["text"], v["figure"]) for v in listed[4:]] == [
+        ("v?4", "1 GiB"),
+        ("3 more", "3 GiB"),
+    ]
 
 
 def test_only_what_works_for_a_kernel_of_this_server_can_be_stopped():
     (stop,) = holding(process("worker", cell=3))["buttons"]
-    assert stop["tooltip"] == "Stop worker, cell 3 of a.ipynb"
+    assert stop["action"] == "stop"
     assert holding(process("kernel", pid=KERNEL.pid))["buttons"] == []
     assert holding(process("kept", release_at=NOW + 60), kernels=[])["buttons"] == []
 

@@ -16,8 +16,6 @@ from tests.support.kernels import wait_until
 from tests.support.simulator import CHECKPOINTED
 from tests.suspension.notebooks import READ, STATE, taking
 
-pytestmark = pytest.mark.core
-
 # This package, and those of its dependencies that ipykernel does not bring.
 MISSING = ("tfalloc", "pynvml", "nvidia", "cloudpickle", "ipywidgets", "jupyter_server", "numpy")
 MISSING += ("rich", "tblib", "threadpoolctl")
@@ -80,6 +78,7 @@ def assert_refused(answer, reason):
     assert (answer[0], reason in answer[1]) == (409, True), answer
 
 
+@pytest.mark.core
 def test_it_suspends_leaves_no_trace_and_relies_on_nothing_of_the_users(machine, server, kernel):
     wait_until(lambda: "Suspending…" in str(server.snapshot()["view"]["owners"]))  # Its button.
     kernel.ok("""
@@ -115,13 +114,12 @@ def test_a_kernel_that_cannot_run_the_package_is_refused(server, kernel, languag
     assert_refused(suspend(server, kernel), reason)
 
 
+@pytest.mark.core
 def test_a_busy_kernel_is_refused_even_if_the_server_takes_it_for_idle(machine, server, kernel):
     steps = Driver(machine).steps(kernel.pid)
     for state in ("busy", "idle"):
         announce = f"get_ipython().kernel._publish_status({state!r}, 'shell')"
-        cell = kernel.start(
-            f"import time; {announce}; print(flush=True); time.sleep(300)", stop_on_error=False
-        )
+        cell = kernel.start(f"import time; {announce}; print(flush=True); time.sleep(300)")
         kernel.read_until(cell, lambda cell: cell.stdout)
         assert_refused(suspend(server, kernel, state), "The kernel is busy")
         server.request("POST", f"api/kernels/{kernel.id}/interrupt", {})
@@ -145,14 +143,14 @@ def test_a_request_that_a_cell_has_overtaken_does_nothing(machine, server, kerne
     assert kernel.pid in machine.usage(0)
 
 
-def test_an_older_release_is_named_and_an_interrupt_or_a_death_ends_the_wait(machine, server):
-    kernel = server.notebook("older/ended.ipynb")
+def test_a_missing_module_is_named_and_an_interrupt_or_a_death_ends_the_wait(machine, server):
+    kernel = server.notebook("broken/ended.ipynb")
     kernel.ok(taking(524))
-    older = server.root / "older/tfalloc_magic"
-    older.mkdir()
-    (older / "__init__.py").touch()
-    assert_refused(suspend(server, kernel), "tfalloc_magic is too old to suspend")
-    older.rename(older.with_name("removed"))
+    broken = server.root / "broken/tfalloc_magic"
+    broken.mkdir()
+    (broken / "__init__.py").touch()
+    assert_refused(suspend(server, kernel), "lacks tfalloc_magic.suspension. Install it for")
+    broken.rename(broken.with_name("removed"))
     kernel.ok("import sys; del sys.modules['tfalloc_magic']")
 
     process, jupyter = psutil.Process(kernel.pid), psutil.Process(server.process.pid)

@@ -13,23 +13,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tfalloc_magic.activity import procfs
 from tfalloc_magic.gpus import registry
 from tfalloc_magic.gpus.model import Process
-from tfalloc_magic.gpus.processes import ProcessInfo, ProcessTable
-from tfalloc_magic.monitor import questions, wording
-from tfalloc_magic.monitor.server import buttons
+from tfalloc_magic.gpus.processes import ProcessTable
+from tfalloc_magic.monitor import wording
+from tfalloc_magic.monitor.server import actions, buttons
 from tfalloc_magic.monitor.server.buttons import Button, button
 from tfalloc_magic.monitor.server.kernels import Kernel
 from tfalloc_magic.monitor.view_model import Holding, View
+from tfalloc_magic.monitor.wording import WORKERS
+from tfalloc_magic.system import procfs
 
 ACTIONS = ("interrupt", "release", "stop", "shutdown")
 
-_FORECAST_SECONDS = 120.0
-"""A forecast looks at every value, as a release does."""
 _MAX_NAMES = 40
 _MAX_ITEMS = 12
-_WORKERS = ("worker", "kept", "task")
 
 _Json = dict[str, Any]
 
@@ -40,7 +38,7 @@ class Subject:
 
     holding: Holding
     siblings: list[Holding]
-    name: str
+    view: View
     kernel: Kernel | None
 
     @classmethod
@@ -50,21 +48,20 @@ class Subject:
             for holding in siblings:
                 if holding.process.pid == pid and holding.process.started:
                     kernel = next((k for k in kernels if k.pid == holding.process.kernel), None)
-                    return cls(holding, siblings, view.name(holding.process), kernel)
+                    return cls(holding, siblings, view, kernel)
         return None
 
     @property
     def process(self) -> Process:
         return self.holding.process
 
+    @property
+    def name(self) -> str:
+        return self.view.name(self.process)
+
     def ask(self, question: str, **options: float) -> Any:
-        """Asks the notebook's kernel, which may run below a wrapper such as `conda run`."""
-        if self.kernel is None:
-            return None
-        family = [self.kernel.pid, *(info.pid for info in _descendants(self.kernel.pid))]
-        loaded = {label.pid for label in registry.read()[0] if label.role == "kernel"}
-        pid = next((pid for pid in family if pid in loaded), None)
-        return questions.ask(pid, question, **options) if pid else None
+        """Returns the answer of the notebook's kernel, if it has one."""
+        return actions.ask(self.kernel.pid, question, **options) if self.kernel else None
 
 
 def dialog(action: str, subject: Subject) -> _Json | None:
@@ -90,7 +87,7 @@ def _say(text: str) -> _Json:
 
 
 def _list(text: str, items: Iterable[str]) -> _Json | None:
-    """Returns a paragraph with a list, or nothing if that is empty."""
+    """Returns a paragraph with a list, or nothing if the list is empty."""
     listed = _cut([wording.printable(item) for item in items], _MAX_ITEMS)
     return {"text": text, "items": listed} if listed else None
 
@@ -104,31 +101,23 @@ def _cut(items: list[str], most: int) -> list[str]:
 
 
 def _sharers(subject: Subject) -> _Json | None:
-    sessions = subject.kernel.sessions if subject.kernel else []
+    sessions = subject.kernel.sessions if subject.kernel else ()
     titles = [session.title or "" for session in sessions]
     return _list("These all use this kernel:", titles) if len(titles) > 1 else None
 
 
 def _describe(process: Process) -> str:
-    is_program = process.role not in _WORKERS
+    is_program = process.role not in WORKERS
     what = wording.shorten(wording.command(process), 70) if is_program else wording.role(process)
     return f"{what} (pid {process.pid})"
 
 
-def _descendants(pid: int) -> list[ProcessInfo]:
-    table = ProcessTable()
-    found = table.children(pid)
-    for info in found:
-        found += table.children(info.pid)
-    return found
-
-
 def _programs(pid: int) -> list[Process]:
     """Returns the processes below this one, without this package's own."""
-    root, labelled = ProcessTable().get(pid), {label.pid for label in registry.read()[0]}
+    root, labelled = ProcessTable().get(pid), {label.pid for label in registry.read(registry.Label)}
     return [
         Process(info.pid, None, command="forked process" if is_fork else info.command)
-        for info in _descendants(pid)
+        for info in actions.descendants(pid)
         if info.pid not in labelled and info.resident_memory()  # A zombie has none.
         for is_fork in [root is not None and info.command_hash == root.command_hash]
         if is_fork or "/tfalloc_magic/boot.py" not in (info.command or "")
@@ -147,18 +136,18 @@ def _heeds_interrupt(pid: int) -> bool:
 
 
 def _runs_code(holding: Holding) -> bool:
-    process = holding.process
-    return process.role in _WORKERS and not (wording.is_resting(process) or holding.job)
+    return wording.runs_code(holding.process) and not holding.job
 
 
 def _offer_suspend(subject: Subject) -> list[Button]:
-    process = subject.kernel and buttons.suspendable(subject.siblings, subject.kernel)
-    why = "Suspend frees the GPU memory too, and loses nothing."
-    return [button("suspend", process, why)] if process else []
+    offer = subject.kernel and buttons.suspend(subject.siblings, subject.kernel, subject.view)
+    return [offer] if offer else []
 
 
 def _offer_interrupt(process: Process, runs_cell: bool) -> list[Button]:
     """Returns the choice to interrupt. A function's or a program's result is lost even so."""
+    if process.stuck:
+        return []
     if runs_cell:
         why = "Interrupt only stops the cell that is running, and keeps what it has done."
     else:
@@ -168,7 +157,7 @@ def _offer_interrupt(process: Process, runs_cell: bool) -> list[Button]:
 
 def _interrupt(subject: Subject) -> _Dialog | None:
     running = [_describe(holding.process) for holding in subject.siblings if _runs_code(holding)]
-    if subject.holding.state == "waiting" and not running:
+    if subject.holding.kind == "waiting" and not running:
         return None  # The cell only queues.
     paragraphs = [
         _say(f"The cell that {subject.name} is running will stop. The variables are kept."),
@@ -179,7 +168,7 @@ def _interrupt(subject: Subject) -> _Dialog | None:
 
 
 def _release(subject: Subject) -> _Dialog | None:
-    losses = subject.ask("release", timeout=_FORECAST_SECONDS)
+    losses = subject.ask("release", timeout=actions.SLOW_ANSWER_SECONDS)
     if losses == []:
         return None
     unknown = (
@@ -233,7 +222,7 @@ def _stop(subject: Subject) -> _Dialog:
     ]
     if _runs_code(subject.holding):
         return "Stop this worker?", paragraphs, _offer_interrupt(process, runs_cell=bool(is_that))
-    gentler = _offer_suspend(subject) if subject.holding.state == "held" else []
+    gentler = _offer_suspend(subject) if subject.holding.kind == "held" else []
     if buttons.is_releasable(subject.holding):
         gentler.append(button("release", process, "Release brings its values back first."))
     return "Stop this worker?", paragraphs, gentler
@@ -258,13 +247,13 @@ def _shut_down(subject: Subject) -> _Dialog | None:
     listed = {h.process.pid: h.process for h in subject.siblings if h.process.role != "kernel"}
     found = {**{program.pid: program for program in _programs(kernel.pid)}, **listed}
     kernels = {h.process.pid for h in subject.siblings if h.process.role == "kernel"}
-    ours = {label.pid for label in registry.read()[0] if label.role != "kernel"}
+    ours = {label.pid for label in registry.read(registry.Label) if label.role != "kernel"}
     ended = ["the cell that is running"] * (kernel.state == "busy")
     ended += _threads(own and own["work"]) + _threads(worker.get("work"))
     spared: list[str] = []
     for pid, process in found.items():
         if pid not in kernels and process.role not in ("template", "spare"):
-            outlives = process.role not in _WORKERS and _outlives_kernel(pid, kernel.pid, ours)
+            outlives = process.role not in WORKERS and _outlives_kernel(pid, kernel.pid, ours)
             (spared if outlives else ended).append(_describe(process))
     paragraphs = [
         _say(f"The kernel (pid {kernel.pid}) of {subject.name} will end, with all of its threads."),

@@ -1,36 +1,166 @@
-"""Handles the routes under {base_url}tfalloc/."""
+"""Handles the routes under {base_url}tfalloc/, and takes the snapshots that clients ask for."""
 
 import asyncio
+import atexit
 import json
-from collections.abc import Awaitable, Callable, Collection
+import os
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from threading import Thread
+from typing import Any, TypeVar
 
 from jupyter_server.auth.decorator import authorized
-from jupyter_server.base.handlers import APIHandler
+from jupyter_server.base.handlers import APIHandler, PrometheusMetricsHandler
 from jupyter_server.utils import url_path_join
+from prometheus_client import REGISTRY
 from tornado import web
 
 from tfalloc_magic.errors import TfallocError
-from tfalloc_magic.monitor.server import actions, confirmations
-from tfalloc_magic.monitor.server.feed import Feed, in_daemon_thread
-from tfalloc_magic.monitor.server.kernels import follow_renames, list_kernels
-from tfalloc_magic.monitor.server.suspend import suspend
+from tfalloc_magic.gpus.idleness import MIN_SPAN
+from tfalloc_magic.gpus.notebooks import Publisher
+from tfalloc_magic.monitor.metrics import Metrics
+from tfalloc_magic.monitor.server import actions, confirmations, sidebar
+from tfalloc_magic.monitor.server.hash_seeds import seed_kernels
+from tfalloc_magic.monitor.server.kernels import (
+    CellWatch,
+    Kernel,
+    follow_renames,
+    list_kernels,
+    local_kernels,
+)
+from tfalloc_magic.monitor.view_model import View, document
+
+_T = TypeVar("_T")
+
+_FRESH_SECONDS = 0.4
+
+
+async def in_daemon_thread(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Calls a function that may hang, as on a driver. An executor would be joined at exit."""
+    result: Future[_T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function(*arguments))
+            except Exception as error:
+                result.set_exception(error)
+
+    Thread(target=run, name="tfalloc-server", daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+class Feed:
+    """The latest sample, which all clients share.
+
+    A sample is taken only when a client asks, and off the event loop, so that a slow driver
+    holds up no other route.
+    """
+
+    def __init__(self, server: Any) -> None:
+        self._server = server
+        self._cells = CellWatch(server)
+        self.shown: tuple[View, list[Kernel]] | None = None
+        """What the latest sample was made from, and so what a click on a button refers to."""
+        self._sample: asyncio.Task[str] | None = None
+        self._expires = 0.0
+        self._publisher = Publisher()
+        atexit.register(self._publisher.publish, {})
+
+    async def latest(self, timeout: float) -> str:
+        """Returns a fresh sample as JSON. After a timeout, the next call joins the same one."""
+        if self._sample is None or (self._sample.done() and time.monotonic() > self._expires):
+            self._sample = asyncio.create_task(self._take())
+        return await asyncio.wait_for(asyncio.shield(self._sample), timeout)
+
+    def expire(self) -> None:
+        """Makes the next request take a new sample."""
+        self._expires = 0.0
+
+    async def _take(self) -> str:
+        """Takes a sample in a thread, and sets how long it stays fresh."""
+        kernels = await list_kernels(self._server, self._cells.running())
+        started = time.monotonic()
+        text = await in_daemon_thread(self._sample_as_json, kernels)
+        # A slow driver rests as long as it worked, and clients that gave up find the answer.
+        now = time.monotonic()
+        self._expires = now + max(_FRESH_SECONDS, now - started)
+        return text
+
+    def _sample_as_json(self, kernels: list[Kernel]) -> str:
+        """Publishes the notebooks' paths for other processes, and returns the route's answer.
+
+        Only one thread at a time runs this method, so the publisher needs no lock.
+        """
+        # Imported late, so that a server that nobody asks never imports NVML's bindings.
+        from tfalloc_magic.gpus.sampler import snapshot_with
+
+        root = self._server.root_dir
+        self._publisher.publish(
+            {k.connection_file: os.path.join(root, k.notebook) for k in kernels if k.notebook}
+        )
+        snapshot = snapshot_with({kernel.pid: kernel.notebook for kernel in kernels})
+        data = document(snapshot)
+        data["kernels"] = [kernel.as_json() for kernel in kernels]
+        view = View(snapshot, (s.title for k in kernels for s in k.sessions if s.title))
+        orphans = (h.process for h in view.holdings if h.process.role == "child")
+        strays = {p.pid for p in orphans if not p.kernel and actions.is_stray(p.pid)}
+        data["view"] = sidebar.render(view, kernels, strays)
+        self.shown = view, kernels
+        return json.dumps(data)
+
 
 _SAMPLE_TIMEOUT = 8.0
 _MAX_BODY_BYTES = 1024
 
-_Action = Callable[[int, float, Collection[int]], None]
+_ACTIONS = {
+    "interrupt": actions.interrupt,
+    "give-up": actions.give_up_share,
+    "stop": actions.stop,
+    "release": actions.release,
+}
 
 
-class SnapshotHandler(APIHandler):
-    """The handler of GET snapshot."""
+class _Handler(APIHandler):
+    """What the handlers share."""
 
     auth_resource = "tfalloc"
-    _track_activity = False  # Otherwise an open tab would keep an idle server from being culled.
 
     def initialize(self, feed: Feed) -> None:
         self._feed = feed
+
+    def _kernels(self) -> dict[int, Any]:
+        """Returns the manager of each of this server's kernels, by the kernel's pid."""
+        return {pid: manager for _, pid, manager in local_kernels(self.serverapp)}
+
+    async def _named_kernel(self) -> tuple[int, Any]:
+        """Returns the pid and the manager of the kernel of the process that the request names."""
+        kernels = self._kernels()
+        _, kernel = await asyncio.to_thread(actions.find, *_parse_body(self.request.body), kernels)
+        if kernel is None:
+            raise web.HTTPError(409, "That process has outlived its kernel.")
+        return kernel, kernels[kernel]
+
+    async def _answer(self, outcome: Awaitable[str]) -> str:
+        """Answers with the outcome as `message`, or with 409 and the reason. Returns that text."""
+        try:
+            message = await outcome
+        except TfallocError as refusal:
+            # Not an HTTPError, in whose message some versions of Tornado double each "%".
+            self.set_status(409)
+            message = str(refusal)
+        self._feed.expire()
+        self.finish(json.dumps({"message": message}))
+        return message
+
+
+class SnapshotHandler(_Handler):
+    """The handler of GET snapshot."""
+
+    _track_activity = False  # Otherwise an open tab would keep an idle server from being culled.
 
     @web.authenticated
     @authorized
@@ -44,38 +174,46 @@ class SnapshotHandler(APIHandler):
         self.finish(text)
 
 
-class ActionHandler(APIHandler):
+class MetricsHandler(PrometheusMetricsHandler):
+    """The server's own /metrics. It samples first, since a collector must not block the loop."""
+
+    def initialize(self, feed: Feed, metrics: Metrics) -> None:
+        self._feed, self._metrics = feed, metrics
+
+    async def prepare(self, **options: Any) -> None:
+        await super().prepare(**options)
+        if self.logged_in or not self.settings["authenticate_prometheus"]:
+            try:
+                if self._metrics.snapshot is None:  # It takes two looks to tell who is idle.
+                    await self._feed.latest(_SAMPLE_TIMEOUT)
+                    await asyncio.sleep(MIN_SPAN)
+                    self._feed.expire()
+                await self._feed.latest(_SAMPLE_TIMEOUT)
+                self._metrics.snapshot = self._feed.shown and self._feed.shown[0].snapshot
+            except asyncio.TimeoutError:  # The server's own series must still be served.
+                self._metrics.snapshot = None
+
+
+class ActionHandler(_Handler):
     """The handler of a POST that acts on a process. It needs the right to interrupt a kernel."""
-
-    auth_resource = "tfalloc"
-
-    def initialize(self, feed: Feed, action: _Action) -> None:
-        self._feed = feed
-        self._action = action
 
     @web.authenticated
     @authorized
     @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
-    async def post(self) -> None:
+    async def post(self, name: str) -> None:
         pid, started = _parse_body(self.request.body)
-        kernels = {kernel.pid for kernel in await list_kernels(self.serverapp)}
-        await asyncio.to_thread(self._action, pid, started, kernels)
-        self.log.info("tfalloc: %s of process %d", self._action.__name__, pid)
+        await asyncio.to_thread(_ACTIONS[name], pid, started, self._kernels())
+        self.log.info("tfalloc: %s of process %d", name, pid)
         self._feed.expire()
-        if self._action is actions.release and json.loads(self.request.body).get("wait") is True:
-            await _answer(self, self._feed, actions.await_release(pid))
+        if name == "release" and json.loads(self.request.body).get("wait") is True:
+            await self._answer(actions.await_release(pid))
         else:
             self.set_status(204)
             self.finish()
 
 
-class PreviewHandler(APIHandler):
+class PreviewHandler(_Handler):
     """The handler of POST preview, which says what an action would end, and does nothing."""
-
-    auth_resource = "tfalloc"
-
-    def initialize(self, feed: Feed) -> None:
-        self._feed = feed
 
     @web.authenticated
     @authorized
@@ -84,9 +222,8 @@ class PreviewHandler(APIHandler):
         pid, started = _parse_body(self.request.body)
         if (action := json.loads(self.request.body).get("action")) not in confirmations.ACTIONS:
             raise web.HTTPError(400, f"The action is one of {', '.join(confirmations.ACTIONS)}.")
-        kernels = {kernel.pid for kernel in await list_kernels(self.serverapp)}
-        await asyncio.to_thread(actions.find, pid, started, kernels)
-        # The click may be on a sample that is a minute old. If the driver hangs, that must do.
+        await asyncio.to_thread(actions.find, pid, started, self._kernels())
+        # The click may be on a sample that is a minute old, which must do if the driver hangs.
         self._feed.expire()
         with suppress(asyncio.TimeoutError):
             await self._feed.latest(_SAMPLE_TIMEOUT)
@@ -97,41 +234,32 @@ class PreviewHandler(APIHandler):
         self.finish(json.dumps({"dialog": dialog}))
 
 
-class SuspendHandler(APIHandler):
-    """The handler of POST suspend, which runs code in a kernel and so needs that right too."""
+class VariablesHandler(_Handler):
+    """The handler of POST variables. A preview names variables too, and needs the same rights."""
 
-    auth_resource = "tfalloc"
+    _track_activity = False
 
-    def initialize(self, feed: Feed) -> None:
-        self._feed = feed
+    @web.authenticated
+    @authorized
+    @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
+    async def post(self) -> None:
+        kernel, _ = await self._named_kernel()
+        ask = partial(actions.ask, kernel, "variables", timeout=actions.SLOW_ANSWER_SECONDS)
+        found = await in_daemon_thread(ask)
+        self.finish(json.dumps({"variables": found, **sidebar.variables(found)}))
+
+
+class MemoryHandler(_Handler):
+    """The handler of trim, suspend and resume, which run code in a kernel and need that right."""
 
     @web.authenticated
     @authorized
     @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
     @authorized(action="execute", resource="kernels")  # type: ignore[untyped-decorator]
-    async def post(self) -> None:
-        pid, started = _parse_body(self.request.body)
-        kernels = {kernel.pid: kernel.id for kernel in await list_kernels(self.serverapp)}
-        _, kernel = await asyncio.to_thread(actions.find, pid, started, kernels)
-        if kernel is None:
-            raise web.HTTPError(409, "That process has outlived its kernel.")
-        message = await _answer(
-            self, self._feed, suspend(self.kernel_manager.get_kernel(kernels[kernel]))
-        )
-        self.log.info("tfalloc: suspend of kernel %d: %s", kernel, message)
-
-
-async def _answer(handler: APIHandler, feed: Feed, outcome: Awaitable[str]) -> str:
-    """Answers with the outcome as `message`, or with 409 and the reason. Returns the message."""
-    try:
-        message = await outcome
-    except TfallocError as refusal:
-        # Not an HTTPError, in whose message some versions of Tornado double each "%".
-        handler.set_status(409)
-        message = str(refusal)
-    feed.expire()
-    handler.finish(json.dumps({"message": message}))
-    return message
+    async def post(self, name: str) -> None:
+        kernel, manager = await self._named_kernel()
+        act = actions.trim(kernel) if name == "trim" else actions.suspend_or_resume(name, manager)
+        self.log.info("tfalloc: %s of kernel %d: %s", name, kernel, await self._answer(act))
 
 
 def _parse_body(raw: bytes) -> tuple[int, float]:
@@ -150,14 +278,18 @@ def add_routes(server: Any) -> None:
     """Adds the routes to a Jupyter server, which calls this when it loads the extension."""
     feed = Feed(server)
     follow_renames(server)
+    seed_kernels(server)
     base = url_path_join(server.web_app.settings["base_url"], "tfalloc")
-    routes = [
-        (f"{base}/snapshot", SnapshotHandler, {"feed": feed}),
-        (f"{base}/preview", PreviewHandler, {"feed": feed}),
-        (f"{base}/interrupt", ActionHandler, {"feed": feed, "action": actions.interrupt}),
-        (f"{base}/give-up", ActionHandler, {"feed": feed, "action": actions.give_up_share}),
-        (f"{base}/stop", ActionHandler, {"feed": feed, "action": actions.stop}),
-        (f"{base}/release", ActionHandler, {"feed": feed, "action": actions.release}),
-        (f"{base}/suspend", SuspendHandler, {"feed": feed}),
-    ]
-    server.web_app.add_handlers(".*$", routes)
+    handlers = {
+        "snapshot": SnapshotHandler,
+        "preview": PreviewHandler,
+        f"({'|'.join(_ACTIONS)})": ActionHandler,
+        "variables": VariablesHandler,
+        "(trim|suspend|resume)": MemoryHandler,
+    }
+    routes = [(f"{base}/{path}", handler, {"feed": feed}) for path, handler in handlers.items()]
+    REGISTRY.register(metrics := Metrics())
+    scrape = url_path_join(server.web_app.settings["base_url"], "metrics")
+    server.web_app.add_handlers(
+        ".*$", [*routes, (scrape, MetricsHandler, {"feed": feed, "metrics": metrics})]
+    )

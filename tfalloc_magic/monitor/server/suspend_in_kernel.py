@@ -1,6 +1,6 @@
-"""Runs in a kernel for the sidebar's Suspend button. The server sends this file's text.
+"""Runs in a kernel for the sidebar's Suspend and Resume. The server sends this file's text.
 
-The kernel's environment may lack this package, so nothing of it is imported at the top.
+The kernel's environment may lack this package, so the top of this file imports none of ours.
 """
 
 import importlib.util
@@ -9,20 +9,20 @@ import sys
 import time
 from typing import Any
 
-BUSY = "The kernel is busy. Suspend it when its cell has ended."
+BUSY = "The kernel is busy. Try again when its cell has ended."
 PAYLOAD = "tfalloc_suspend"
 """The source of the reply's payload. A value would go through the user's own formatters."""
 
 _PACKAGE = "tfalloc_magic"
-_SUSPENDING = f"{_PACKAGE}.ipython.suspending"
+_SUSPENSION = f"{_PACKAGE}.suspension.kernel"
 
 
 class _Refusal(Exception):
     """A reason for the user, from before `TfallocError` can be imported."""
 
 
-def main(servers_copy: str, servers_python: str, deadline: float) -> None:
-    """Suspends, and puts the outcome in the reply. `servers_copy` is the package's __init__.py."""
+def main(action: str, servers_copy: str, servers_python: str, deadline: float) -> None:
+    """Acts, and puts the outcome in the reply. `servers_copy` is the package's __init__.py."""
     from IPython.core.getipython import get_ipython  # Late: the server imports this file too.
 
     shell: Any = get_ipython()
@@ -31,7 +31,9 @@ def main(servers_copy: str, servers_python: str, deadline: float) -> None:
         if time.time() > deadline:
             raise _Refusal(BUSY)
         _load_package(servers_copy, servers_python)
-        outcome = {"refused": False, "text": importlib.import_module(_SUSPENDING).suspend_now()}
+        kernel = importlib.import_module(_SUSPENSION)
+        text = kernel.suspend_now() if action == "suspend" else kernel.resume_now() or "Resumed."
+        outcome = {"refused": False, "text": text}
     # IPython would keep any error, an interrupt too, in place of the one that %debug is to show.
     except BaseException as error:
         outcome = {"refused": True, "text": _reason(error)}
@@ -61,7 +63,5 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "The kernel was interrupted."
     if isinstance(error, ModuleNotFoundError) and (name := error.name):
-        if name.partition(".")[0] == _PACKAGE:
-            return f"This kernel's {_PACKAGE} is too old to suspend. Upgrade it, and restart."
         return f"This kernel lacks {name}. Install it for {sys.executable}."
-    return f"Suspending failed: {type(error).__name__}: {error}"
+    return f"That failed: {type(error).__name__}: {error}"

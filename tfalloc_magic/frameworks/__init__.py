@@ -1,1 +1,0 @@
-"""Teaches `shares` and `transfer` about each machine-learning framework."""

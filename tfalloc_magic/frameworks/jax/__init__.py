@@ -1,1 +1,0 @@
-"""Holds JAX to a share, and transfers its values. Importing this does not import JAX."""

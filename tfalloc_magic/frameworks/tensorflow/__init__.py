@@ -1,1 +1,0 @@
-"""Supports TensorFlow and Keras."""

@@ -1,1 +1,0 @@
-"""Transfers tf.data Datasets and their iterators."""

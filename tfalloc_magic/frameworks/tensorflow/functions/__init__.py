@@ -1,1 +1,0 @@
-"""Transfers tf.functions and what they have traced."""

@@ -1,1 +1,0 @@
-"""Transfers tensors, variables, tables, writers and Keras objects."""

@@ -1,1 +1,0 @@
-"""Transfers the process state of TensorFlow and Keras."""

@@ -1,1 +1,0 @@
-"""Holds PyTorch to a share, and transfers its values. Importing this does not import PyTorch."""

@@ -1,1 +1,0 @@
-"""Connects the package to IPython: the magics, isolated cells and their output."""

@@ -1,1 +1,0 @@
-"""Holds every private name of IPython and ipywidgets that this package uses or overrides."""

@@ -1,0 +1,1 @@
+"""Runs cells and functions in disposable workers. It is an annex: the core never imports it."""

@@ -1,0 +1,1 @@
+"""Connects the package to IPython: the magics, and the live widget."""

@@ -1,1 +1,0 @@
-"""Moves values and process state between a kernel and its workers. It knows no framework."""

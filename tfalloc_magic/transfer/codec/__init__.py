@@ -1,1 +1,0 @@
-"""Encodes objects as records, and builds them again."""

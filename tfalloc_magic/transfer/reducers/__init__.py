@@ -1,1 +1,0 @@
-"""Says how each kind of Python object is taken apart and rebuilt."""

@@ -1,1 +1,0 @@
-"""Moves bytes between processes, with large buffers in shared memory."""

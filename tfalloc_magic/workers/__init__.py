@@ -1,1 +1,0 @@
-"""Runs cells and functions in disposable worker processes. Start reading at protocol.py."""

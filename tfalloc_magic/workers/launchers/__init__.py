@@ -1,1 +1,0 @@
-"""Starts a worker, on this machine or on a Slurm node."""

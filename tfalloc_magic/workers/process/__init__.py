@@ -1,1 +1,0 @@
-"""Runs in the helper processes: the supervisor, the fork server and the workers."""
