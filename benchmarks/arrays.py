@@ -16,6 +16,7 @@ import numpy as np
 from benchmarks.table import Row
 from benchmarks.timing import median, notebook, seconds
 from tests.support.kernels import Kernel
+from tfalloc_magic.system.syscalls import new_fd
 
 GIB = 1 << 30
 MAKE = f"big = np.ones({GIB}, 'u1')"
@@ -60,7 +61,7 @@ def _held_gib(kernel: Kernel) -> float:
 
 
 def _one_write() -> float:
-    rest, fd = memoryview(_make()), os.memfd_create("floor")
+    rest, fd = memoryview(_make()), new_fd()
     began = time.perf_counter()
     while rest:
         rest = rest[os.write(fd, rest) :]
