@@ -41,6 +41,8 @@ class Budget:
         """Returns the bytes that have left the GPUs, or None unless this process is suspended."""
         self._reserved_by = 0
         """The pid for which the share has been reserved for good. A fork must do that again."""
+        self._after_trim = 0, 0
+        """The `figures` that the last trim has left."""
         os.register_at_fork(after_in_child=self._after_fork)
 
     def _after_fork(self) -> None:
@@ -162,8 +164,12 @@ class Budget:
                     for framework in frameworks.registered:
                         if framework.can_trim():
                             framework.trim(position)
-            after, _ = self.figures() or (before, 0)
+            after, _ = self._after_trim = self.figures() or (before, 0)
         return max(0, before - after)
+
+    def is_trimmed(self) -> bool:
+        """Returns whether the frameworks hold just what the last trim has left."""
+        return self.figures() == self._after_trim
 
     def own_use(self) -> dict[str, int]:
         """Returns what this process and its programs hold within their share, by UUID."""

@@ -139,9 +139,12 @@ def list_variables() -> str:
         found = variables.holders()
         live = sum(framework.live() for framework in frameworks.registered)
         caches = "".join(f", and {name}'s cache" for name in _fixed_caches())
+        cache = "cache, which %tfalloc trim gives back"
+        if this_process.budget.is_trimmed():
+            cache = "gaps between tensors, which a trim cannot give back"
         rest = {
             "tensors that no variable holds": live - sum(holder.size for holder in found),
-            "cache, which %tfalloc trim gives back": this_process.budget.cached(),
+            cache: this_process.budget.cached(),
             f"CUDA's context and libraries{caches}": 0,
         }
         total = _footprint()

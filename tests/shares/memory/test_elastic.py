@@ -302,6 +302,9 @@ def test_a_kernel(new_kernel, new_machine):
     assert "6 GiB of 16 GiB" in kernel.ok("%tfalloc mem=6GB").stdout
     kernel.ok("del model, alias, view, value; take(4000);")
     assert "Gave back 4.2 GiB" in kernel.ok("%tfalloc trim").stdout
+    trimmed = mebibytes(kernel.ok("%tfalloc vars").stdout)
+    gaps = CHUNK + (4 * CHUNK - 64 - 40)  # Beside the scratch, and beside Out[n] and the traceback.
+    assert trimmed["gaps between tensors, which a trim cannot give back"] == gaps
 
 
 def test_a_kept_worker(new_kernel, new_machine):
