@@ -131,8 +131,8 @@ def test_suspend_is_offered_for_an_idle_kernel_that_holds_memory(snapshot, state
 @pytest.mark.parametrize(
     ("driver", "fields", "effect"),
     [
-        ("570.1", {"share": 4 * GIB}, "frees 4 GiB"),
-        ("555.42", {"share": 4 * GIB}, "frees 3 GiB, while 1 GiB stays on the GPU"),
+        ("570.1", {"share": 4 * GIB}, "frees 1 GiB and the 3 GiB reserved"),
+        ("555.42", {"share": 4 * GIB}, "frees the 3 GiB reserved, while 1 GiB stays on the GPU"),
         ("555.42", {"cached": GIB // 4}, "frees 256 MiB, while 768 MiB stays on the GPU"),
         ("555.42", {}, None),
         ("570.1", {"only_trims": True}, None),

@@ -43,7 +43,8 @@ def test_after_a_loss_each_use_of_the_gpu_fails_and_the_rest_can_be_saved(
     assert [step for step, _ in driver.steps(notebook.pid)].count("Restore") == 1
     assert "lost" in posted(notebook.machine, "Note", "e.kind")
     with Probe(notebook.machine.env) as probe:
-        assert [process.pid for process in probe.snapshot().cards[0].suspended] == [notebook.pid]
+        (lost,) = probe.snapshot().cards[0].suspended
+        assert (lost.pid, lost.lost, lost.share) == (notebook.pid, True, None)
 
 
 def test_a_worker_outlives_a_loss_too(new_notebook, driver):

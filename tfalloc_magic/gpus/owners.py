@@ -235,6 +235,7 @@ class Owners:
         server_kernel = next((pid for pid in pids if pid in self._kernels), None)
         # Anyone can post a label, so its owner counts only if that is really an ancestor.
         claimed = label.owner if label and label.owner in pids else None
+        is_lost = (process.pid, "lost") in self._noted
         role: str | None = None
         if label:
             role = label.role
@@ -251,7 +252,7 @@ class Owners:
             role=role,
             kernel=server_kernel or nearest_kernel or claimed,
             cell=(label.cell or None) if label else None,
-            share=share,
+            share=None if is_lost else share,  # It will never resume.
             release_at=(label.release_at or None) if label else None,
             waiting_for=_awaited_work(label, info),
             host_memory=info.resident_memory(),
@@ -262,5 +263,5 @@ class Owners:
             only_trims=(process.pid, "trims") in self._noted,
             trimmed=(process.pid, "trimmed") in self._noted,
             stuck=(process.pid, "stuck") in self._noted,
-            lost=(process.pid, "lost") in self._noted,
+            lost=is_lost,
         )

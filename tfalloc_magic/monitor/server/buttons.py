@@ -92,7 +92,12 @@ def suspend(holdings: list[Holding], kernel: Kernel, view: View) -> Button | Non
     if any(holding.memory is None for holding in holders) and not is_ruled_out:
         effect = "frees its own GPU memory"
     elif freed:
-        effect = f"frees {size(freed)}" + f", while {size(stays)} stays on the GPU" * bool(stays)
+        # Named apart, since the row's own figure is only what is held.
+        reserved = sum(holding.reserved for holding in own)
+        held = freed - reserved
+        parts = {size(held): held, f"the {size(reserved)} reserved": reserved}
+        effect = "frees " + " and ".join(text for text, amount in parts.items() if amount)
+        effect += f", while {size(stays)} stays on the GPU" * bool(stays)
     else:
         return None
     return button("suspend", holders[0].process, f"Suspend {effect}. It loses nothing.", effect)
