@@ -8,7 +8,7 @@ from tfalloc_magic.isolation.workers.interrupts import Interrupts
 from tfalloc_magic.isolation.workers.protocol import Memory, Message, Question, Reply
 from tfalloc_magic.shares.plan import Plan
 
-IMPORTING = "Importing TensorFlow, once for all workers"
+IMPORTING = "Importing the frameworks"
 """What the first worker of a template waits for."""
 
 
