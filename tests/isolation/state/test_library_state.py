@@ -76,6 +76,24 @@ def test_assignments_are_in_force_in_cells_calls_and_the_kernel(changing):
     assert nb.quiet("print(statistics.mean([1, 3]), json.dumps(1j))") == '2 "+1j"\n'
 
 
+@pytest.mark.parametrize(
+    ("patch", "stop"),
+    [
+        ("patch('string.digits', 'few')", "patcher.stop()"),
+        ("patch.multiple(string, digits='few')", "mock.patch.stopall()"),
+    ],
+)
+def test_a_patch_that_one_process_has_started_is_stopped_by_another(changing, patch, stop):
+    nb = changing
+    nb.change(f"""
+        import string
+        from unittest import mock
+        patcher = mock.{patch}; patcher.start()
+    """)
+    assert nb.quiet(f"print(string.digits); {stop}") == "few\n"
+    assert nb.quiet("print(string.digits)") == nb.run("print(string.digits)") == "0123456789\n"
+
+
 @pytest.mark.parametrize("place", ["kernel", "worker"])
 def test_patches_that_a_call_or_a_decorator_makes(new_notebook, pandas_server, place):
     nb = new_notebook(pandas_server, pandas_server)

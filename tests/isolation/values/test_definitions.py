@@ -62,6 +62,19 @@ def test_changes_to_classes_functions_and_closures_come_back(nb):
     )
 
 
+@pytest.mark.parametrize("in_worker", [False, True])
+def test_a_class_that_is_renamed_or_given_other_bases(nb, in_worker):
+    nb.quiet("""
+        class A: kind = 'a'
+        class B: kind = 'b'
+        class C(A): pass
+        c = C()
+    """)
+    (nb.quiet if in_worker else nb.run)("C.__bases__ = (B,); C.__name__ = C.__qualname__ = 'D'")
+    read = "print(c.kind, isinstance(c, A), type(c).__name__, C.__qualname__)"
+    assert nb.quiet(read) == nb.run(read) == "b False D D\n"
+
+
 KINDS = """
 import abc, collections, dataclasses, enum, functools, typing
 T = typing.TypeVar('T')

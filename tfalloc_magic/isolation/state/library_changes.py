@@ -49,6 +49,8 @@ def travels(change: Change, private: Collection[tuple[str, str]] = ()) -> bool:
         return False
     if is_attribute and (author := _author(value)):  # It is code, as `tqdm.pandas()` leaves.
         return author != package and _is_unknown(author)
+    if _lists_instances(place, value) and package not in _PROVIDED:
+        return mentions.has(place.module.rpartition(".")[2])
     if not is_public(place) or _is_bookkeeping(place, private):
         return False
     if package in _PROVIDED or (is_attribute and type(value) not in _PLAIN):
@@ -83,6 +85,18 @@ def _is_meant(place: Place, value: Any) -> bool:
         is_named = type(step) is tuple and type(step[0]) is str
         is_users = (is_named or not is_frameworks) and not is_cache(place) and _holds_users(value)
     return is_users or _is_written(place) or _has_setter(place)
+
+
+def _lists_instances(place: Place, value: Any) -> bool:
+    """Tells whether a place is a class's list of its module's objects, as of mock's patches.
+
+    An object that arrived without that would not know that it is in force.
+    """
+    if type(value) is not list or not value or place.path[-1] is not CONTENTS:
+        return False
+    holder = place.owners()[-2]
+    homes = {type(item).__module__ for item in value}
+    return isinstance(holder, type) and homes == {holder.__module__}
 
 
 def _is_named(place: Place) -> bool:

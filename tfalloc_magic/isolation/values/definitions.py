@@ -310,6 +310,7 @@ def reduce_class(cls: type) -> Reduction:
         bases = tuple(base for base in bases if base is not dict)
     args = class_id, type(cls), cls.__name__, bases, initial, values
     state = (
+        (cls.__name__, cls.__qualname__, cls.__bases__),
         _members(cls),
         [dict(vars(member)) for member in _enum_members(cls)],
         _registrations(cls),
@@ -380,8 +381,12 @@ def _make_class(
 
 
 def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
-    """Sets the members of a class, and removes those that the other end has deleted."""
-    members, enum_states, registrations = state
+    """Sets the name, bases and members of a class, and removes what the other end has deleted."""
+    heading, members, enum_states, registrations = state
+    if type(cls) in (type, abc.ABCMeta):  # Another metaclass may have chosen them itself.
+        for key, value in zip(("__name__", "__qualname__", "__bases__"), heading, strict=True):
+            if getattr(cls, key) != value:
+                setattr(cls, key, value)
     for key in _members(cls).keys() - members.keys():
         if not key.startswith("__"):  # Each version of Python adds some of its own.
             type.__delattr__(cls, key)
