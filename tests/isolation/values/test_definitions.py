@@ -75,6 +75,32 @@ def test_a_class_that_is_renamed_or_given_other_bases(nb, in_worker):
     assert nb.quiet(read) == nb.run(read) == "b False D D\n"
 
 
+def test_defaults_that_are_set_on_a_generated_constructor(nb):
+    nb.quiet("""
+        import collections, dataclasses
+        Point = collections.namedtuple('Point', 'x y'); Point.__new__.__defaults__ = (0, 0)
+        @dataclasses.dataclass
+        class Run:
+            epochs: int = 1
+            losses: list = dataclasses.field(default_factory=list)
+    """)
+    nb.quiet("Run.__init__.__defaults__ = (7, Run.__init__.__defaults__[1])")
+    read = "print(Point(), Run())"
+    assert nb.quiet(read) == nb.run(read) == "Point(x=0, y=0) Run(epochs=7, losses=[])\n"
+
+
+def test_a_parser_still_knows_its_librarys_constants(nb):
+    nb.quiet("""
+        import argparse
+        class Loud(argparse.Action): pass
+        parser = argparse.ArgumentParser()
+        parser.add_argument('--rate', type=float, default=0.1)
+        parser.add_argument('--loud', action=Loud, default=argparse.SUPPRESS)
+    """)
+    read = "print(vars(parser.parse_args([])))"
+    assert nb.quiet(read) == nb.run(read) == "{'rate': 0.1}\n"
+
+
 KINDS = """
 import abc, collections, dataclasses, enum, functools, typing
 T = typing.TypeVar('T')

@@ -314,6 +314,7 @@ def reduce_class(cls: type) -> Reduction:
         _members(cls),
         [dict(vars(member)) for member in _enum_members(cls)],
         _registrations(cls),
+        {key: function.__defaults__ for key, function in _generated_constructors(cls).items()},
     )
     return Reduction(_make_class, args, _fill_class, state, label=Label("class", cls.__name__))
 
@@ -382,7 +383,7 @@ def _make_class(
 
 def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
     """Sets the name, bases and members of a class, and removes what the other end has deleted."""
-    heading, members, enum_states, registrations = state
+    heading, members, enum_states, registrations, defaults = state
     if type(cls) in (type, abc.ABCMeta):  # Another metaclass may have chosen them itself.
         for key, value in zip(("__name__", "__qualname__", "__bases__"), heading, strict=True):
             if getattr(cls, key) != value:
@@ -395,6 +396,8 @@ def _fill_class(cls: Any, state: tuple[Any, ...]) -> None:
     for member, attributes in zip(_enum_members(cls), enum_states, strict=True):
         vars(member).update(attributes)
     regenerate(cls)
+    for key, function in _generated_constructors(cls).items():
+        function.__defaults__ = defaults.get(key, function.__defaults__)
     _register_again(cls, *registrations)
 
 
@@ -426,6 +429,12 @@ def is_generated(cls: type, member: Any) -> bool:
     if hasattr(code, "co_qualname"):  # From Python 3.11.
         return home == "dataclasses" or str(code.co_qualname).startswith("__create_fn__")
     return home == "dataclasses" or (code.co_filename == "<string>" and code.co_firstlineno <= 2)
+
+
+def _generated_constructors(cls: type) -> dict[str, Any]:
+    """Returns the generated methods whose `__defaults__` a notebook may have set."""
+    members = {key: vars(cls).get(key) for key in ("__new__", "__init__")}
+    return {key: modules.unwrapped(m) for key, m in members.items() if is_generated(cls, m)}
 
 
 def regenerate(cls: type) -> None:

@@ -181,6 +181,24 @@ def _fill_attributes(obj: Any, state: Any) -> None:
         object.__setattr__(obj, "__dict__", state[0])
     elif (own := attributes_of(obj)) is not None:
         _fill_dict(own, state or {})
+        if constants := _text_constants(type(obj)):
+            texts = {key: value for key, value in dict.items(own) if type(value) is str}
+            dict.update(own, {key: constants.get(text, text) for key, text in texts.items()})
+
+
+@per_class
+def _text_constants(cls: type) -> dict[str, str]:
+    """Returns the strings that a class's module has as constants, each by its own text.
+
+    Pickle copies a string, but a library may ask `self.default is SUPPRESS`, as argparse does.
+    """
+    homes = {parent.__module__ for parent in cls.__mro__} - {"__main__", "builtins"}
+    return {
+        value: value
+        for home in homes
+        for name, value in list(getattr(sys.modules.get(home), "__dict__", {}).items())
+        if type(value) is str and name.isupper()
+    }
 
 
 def fill_structure(obj: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
