@@ -42,6 +42,21 @@ def test_what_the_kernel_keeps_alive_stays_in_a_weak_container(bare_kernel):
     assert bare_kernel.isolated("len(known)\ndel y\nlen(known)").value == "1"
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("first", ["", "del y\n"], ids=["at once", "after a deletion"])
+def test_a_handle_that_pickles_its_weak_reference_reaches_the_kernels_object(bare_kernel, first):
+    """The handle of a PyTorch hook is one."""
+    bare_kernel.ok(THINGS + "    x, y = make(), make()")
+    bare_kernel.ok("""
+        class Handle:
+            def __getstate__(self): return self.target()
+            def __setstate__(self, target): self.target = weakref.ref(target)
+        handle = Handle(); handle.target = weakref.ref(x)
+    """)
+    assert bare_kernel.isolated(f"{first}handle.target().log.append(1)", "gpu=none").stderr == ""
+    assert bare_kernel.eval("(x.log, handle.target() is x)") == ([1], True)
+
+
 def test_a_later_cell_of_the_same_worker_gets_a_deleted_object_through_its_alias(bare_kernel):
     bare_kernel.ok(THINGS + "    x = make(); alias = [x]")
     bare_kernel.isolated("x.log.append(1)\ndel x\nother = 1", "keep out=other")

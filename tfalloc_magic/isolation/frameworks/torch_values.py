@@ -27,11 +27,8 @@ from tfalloc_magic.system.private_names import Attribute
 INSTALL_STEP_HOOKS = Attribute("Optimizer", "_patch_step_function")
 COMPILED_CALL = "_compiled_call_impl"
 """The attribute in which `Module.compile` keeps its result."""
-GRADIENT_HOOKS = {
-    "_backward_hooks": "register_hook",
-    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
-}
-"""The attributes that hold a tensor's hooks, each with the method that adds one."""
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+"""The dicts of a tensor's hooks, to which their handles refer. Setting one puts it in force."""
 
 
 # Tensors, storages and generators.
@@ -108,7 +105,7 @@ def _reduce_view(tensor: Any) -> Reduction:
     geometry = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
     kind = "result" if tensor.grad_fn else type(tensor).__name__
     dtype = str(tensor.dtype).removeprefix("torch.")
-    hooks = {name: list((getattr(tensor, name, None) or {}).values()) for name in GRADIENT_HOOKS}
+    hooks = {name: getattr(tensor, name, None) for name in GRADIENT_HOOKS}
     # Only C++ may hold a storage or a gradient. With one reference from here, the encoder would
     # take it for a temporary that nothing shares, and copy it.
     state = tensor.requires_grad, gradient, dict(vars(tensor)), hooks, (storage, gradient)
@@ -131,10 +128,9 @@ def _fill_view(tensor: Any, state: tuple[Any, ...]) -> None:
     if not tensor.is_leaf:
         return
     tensor.grad = gradient
-    for name, method in GRADIENT_HOOKS.items():
-        (getattr(tensor, name, None) or {}).clear()
-        for hook in hooks[name]:
-            getattr(tensor.requires_grad_(), method)(hook)  # Even on a tensor since frozen.
+    for name, table in hooks.items():
+        if isinstance(table, dict | None) and getattr(tensor, name, None) is not table:
+            setattr(tensor, name, table)
     tensor.requires_grad_(requires_grad)
 
 

@@ -8,6 +8,7 @@ link still refers to is replaced by its record, which the next return compares l
 import gc
 import sys
 import types
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -59,8 +60,8 @@ class Deletions:
     def free(self) -> None:
         """Frees what only the link refers to, if any shared object has lost a reference."""
         before, self._counts = self._counts, self._count()
-        if any(count < before.get(key, 0) for key, count in self._counts.items()):
-            self._park(self._unused())
+        if dropped := [key for key, count in self._counts.items() if count < before.get(key, 0)]:
+            self._park(self._deleted(dropped))
             self._counts = self._count()
 
     def _parts(self, objects: list[Any]) -> list[Any]:
@@ -95,9 +96,23 @@ class Deletions:
         found = self._reachable(known)
         # Two more references are those of `found` and of the call.
         used = [found[key] for key in found if sys.getrefcount(found[key]) > known[key] + 2]
-        while used := [found.pop(id(obj)) for obj in used if id(obj) in found]:
-            used = self._parts(used)
-        return found
+        return self._without(found, used)
+
+    def _deleted(self, dropped: list[int]) -> ById:
+        """Returns what is unused because the objects with these keys have lost a reference.
+
+        An object that came through a weak reference alone stays: its owner is in the kernel.
+        """
+        unused = self._unused()
+        others = self._without(unused, [self._shared.by_key[key].obj for key in dropped])
+        return self._without(unused, list(filter(weakref.getweakrefcount, others.values())))
+
+    def _without(self, objects: ById, roots: list[Any]) -> ById:
+        """Returns the objects, less these roots and all that they lead to among the objects."""
+        left = dict(objects)
+        while roots := [left.pop(id(obj)) for obj in roots if id(obj) in left]:
+            roots = self._parts(roots)
+        return left
 
     def _park(self, unused: ById) -> None:
         """Puts records in the place of those of these objects that are shared."""

@@ -188,6 +188,11 @@ class WorkerLink:
         """Applies what the kernel has sent, and returns the notices for the user."""
         self.confirm()
         self.deletions.note()
+        notices = self._apply(payload)
+        self.deletions.note()  # Only now, or the applier's own references would count as deleted.
+        return notices
+
+    def _apply(self, payload: Payload) -> list[str]:
         applier = ChangeApplier(self._shared, unpack(payload), Loader())
         message: CellInputs = applier.message
         self._unchanged.intersection_update(message.untouched)
@@ -215,7 +220,6 @@ class WorkerLink:
         applier.set_baselines()
         applier.release()
         in_kernel.update((name, namespace[name]) for name in untouched)
-        self.deletions.note()
         return applier.notices + applier.lost_changes()
 
     def drop(self, names: Mapping[str, bool]) -> None:

@@ -60,6 +60,17 @@ def test_a_hook_does_not_replace_one_from_an_earlier_worker(check):
     check("layer = torch.nn.Identity()", add.format(1), add.format(2), "layer(0)")
 
 
+def test_a_later_cell_removes_the_hooks_of_a_tensor(check):
+    check(
+        "w = torch.ones(1, requires_grad=True); scaling = w.register_hook(lambda g: g * 10)",
+        "noting = w.register_post_accumulate_grad_hook(lambda w: print(w.grad))",
+        "w.sum().backward()",
+        "scaling.remove()",
+        "w.sum().backward(); noting.remove()",
+        "w.sum().backward(); print(w.grad)",
+    )
+
+
 def test_seeds_and_options_pass_between_workers(check):
     notebook = check(
         """
