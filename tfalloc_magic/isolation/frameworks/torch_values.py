@@ -101,7 +101,8 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _reduce_view(tensor: Any) -> Reduction:
-    storage, gradient = tensor.untyped_storage(), tensor.grad if tensor.is_leaf else None
+    storage = tensor.untyped_storage()
+    gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
     geometry = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
     kind = "result" if tensor.grad_fn else type(tensor).__name__
     dtype = str(tensor.dtype).removeprefix("torch.")
@@ -126,6 +127,9 @@ def _fill_view(tensor: Any, state: tuple[Any, ...]) -> None:
     vars(tensor).clear()
     vars(tensor).update(attributes)
     if not tensor.is_leaf:
+        if gradient is not None:
+            tensor.retain_grad()
+            tensor.grad = gradient
         return
     tensor.grad = gradient
     for name, table in hooks.items():

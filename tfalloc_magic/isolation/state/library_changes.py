@@ -211,11 +211,20 @@ def judge(namespace: dict[str, Any], reduce: left_behind.Reduce) -> None:
             _is_meant(place, place.get()) or not left_behind.obstacle(place.get(), reduce)
         ):
             _follow(place)
+        elif _is_numbered_callback(place):
+            _report(place, "a framework's table of callbacks is not transferred")
         elif _is_suspect(place):
             left_behind.suspects[".".join([place.module, *place.names])] = package_of(place.module)
     for names, is_call in mentions.new_statements():
         _note_statement(names, is_call, namespace)
     name_tables()
+
+
+def _is_numbered_callback(place: Place) -> bool:
+    """Tells whether a framework holds the user's function under a number, as a global hook."""
+    step = place.path[-1]
+    is_numbered = type(step) is tuple and type(step[0]) is int and not is_cache(place)
+    return is_numbered and package_of(place.module) in FRAMEWORKS and _holds_users(place.get(), 0)
 
 
 def _is_suspect(place: Place) -> bool:

@@ -71,6 +71,20 @@ def test_a_later_cell_removes_the_hooks_of_a_tensor(check):
     )
 
 
+def test_a_hook_on_all_modules_is_named(check):
+    notebook = check()
+    notebook.run("import io, sys; sys.stderr = io.StringIO()")
+    notebook.run("_ = torch.nn.modules.module.register_module_forward_hook(lambda *_: 2)")
+    notebook.isolated("pass")
+    (notice,) = notebook.eval("sys.stderr.getvalue()").splitlines()
+    assert "_global_forward_hooks" in notice and "%%tfalloc setup" in notice
+
+
+def test_a_retained_gradient_arrives(check):
+    make = "y = torch.ones(1, requires_grad=True) * 2; y.retain_grad(); (y * 3).backward()"
+    assert check(make, "print(y.grad)").eval("y.grad.tolist()") == [3]
+
+
 def test_seeds_and_options_pass_between_workers(check):
     notebook = check(
         """
