@@ -4,7 +4,6 @@ With ``exec`` the command keeps our pid, so signals and the exit status need no 
 log or a timeout needs a parent that stays, which is `watch`.
 """
 
-import ctypes
 import os
 import re
 import resource
@@ -197,7 +196,6 @@ TIMED_OUT = 124
 _GRACE = 5.0
 """Seconds between SIGTERM and SIGKILL, after a timeout."""
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU")
-_PR_SET_PDEATHSIG = 1
 
 
 class _Output:
@@ -285,12 +283,11 @@ def watch(
     # One that we were told to ignore, as by nohup, stays ignored.
     signals = {number for number in signals if signal.getsignal(number) != signal.SIG_IGN}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*signals, signal.SIGCHLD})
-    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+    parent = os.getpid()
 
     def in_child() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # The reservation dies with us, so it must too.
-        if os.getppid() != parent:  # We died before that took effect.
-            os._exit(1)
+        # The reservation dies with us, so the command must too.
+        syscalls.signal_on_parent_death(parent, signal.SIGKILL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     child = subprocess.Popen(

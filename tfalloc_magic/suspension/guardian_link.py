@@ -5,7 +5,6 @@ guardian's latest `Report`. Either may be sent again at any time, so a new guard
 connection, needs only the latest of each.
 """
 
-import ctypes
 import os
 import pickle
 import select
@@ -24,7 +23,7 @@ from tfalloc_magic.gpus import cuda
 from tfalloc_magic.gpus.checkpoint import State
 from tfalloc_magic.gpus.registry import Reservation
 from tfalloc_magic.shares.environment import MASK
-from tfalloc_magic.system.syscalls import new_fd
+from tfalloc_magic.system.syscalls import new_fd, prctl
 
 _MAX_SIZE = 1 << 17
 _PR_SET_PTRACER = 0x59616D61
@@ -222,7 +221,7 @@ class GuardianLink:
             )
             connection = Connection(near.detach())
         # Where Yama is on, only an ancestor may otherwise see where our threads wait.
-        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(script.pid), 0, 0, 0)
+        prctl(_PR_SET_PTRACER, script.pid)
         with self._lock:
             self._connection = connection
             self.repeat()

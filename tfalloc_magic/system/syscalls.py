@@ -1,6 +1,6 @@
-"""Makes the calls to Linux that some builds of Python leave out of `os`.
+"""Makes the calls to Linux that `os` lacks, in all builds of Python or in some.
 
-conda's are built against the headers of an old system, so they lack these wherever they run.
+conda's are built against the headers of an old system, so they lack more wherever they run.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import tempfile
 from contextlib import suppress
 
 _MFD_CLOEXEC = 1
+_PR_SET_PDEATHSIG = 1
 _SYS_PIDFD_OPEN = 434  # The same on every architecture. libc has a function only from 2.36.
 
 
@@ -40,6 +41,22 @@ def fallocate(fd: int, size: int) -> None:
     There, `os.posix_fallocate` would write to every block instead.
     """
     _checked(_libc().fallocate64(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size)))
+
+
+def prctl(option: int, value: int) -> None:
+    """Sets an option of this process, if the system has that option."""
+    with suppress(AttributeError):
+        _libc().prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def signal_on_parent_death(parent: int, number: int) -> None:
+    """Has this process signalled when its parent ends, or now if that has already happened.
+
+    Linux watches the thread that forked us, so the parent must fork from its main thread.
+    """
+    prctl(_PR_SET_PDEATHSIG, number)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), number)
 
 
 def new_fd() -> int:

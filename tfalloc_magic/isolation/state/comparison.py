@@ -43,7 +43,6 @@ _NOT_ENTERED = (
 _MOST_STEPS = 3
 _MOST_ITEMS = 200
 """A larger dict is data: its items are compared, but not what they hold."""
-_IMMUTABLE = 1 << 8  # The flag of a class that is written in C.
 CONTENTS = ...
 """In place of a key: all that a list, set or dict holds."""
 
@@ -139,7 +138,7 @@ def contents_of(owner: Any) -> Any:
         return None if cls.__name__ == "RcParams" else owner
     if issubclass(cls, type):  # `vars` gives only a proxy of the dict.
         proxy = type.__dict__["__dict__"].__get__(owner)
-        return None if owner.__flags__ & _IMMUTABLE else gc.get_referents(proxy)[0]
+        return None if owner.__flags__ & instances.IMMUTABLE else gc.get_referents(proxy)[0]
     with suppress(Exception):  # A proxy may have nothing behind it yet.
         own = vars(owner) if issubclass(cls, threading.local) else instances.attributes_of(owner)
         if own is None and (slots := instances.layout_of(cls)[1]):

@@ -59,7 +59,7 @@ def may_hold_named_float(data: bytes) -> bool:
 _BASES: tuple[Any, ...] = (
     OrderedDict, defaultdict, deque, dict, list, set, datetime.tzinfo, object,
 )  # fmt: skip
-_IMMUTABLE = 1 << 8  # The flag of a type that is written in C.
+IMMUTABLE = 1 << 8  # The flag of a type that is written in C.
 PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
 _LOCKS: dict[type, Any] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
@@ -87,7 +87,7 @@ def layout_of(cls: type) -> tuple[Any, tuple[Any, ...]]:
     for parent in cls.__mro__:
         if parent in _BASES:
             continue
-        if parent.__flags__ & _IMMUTABLE or type(vars(parent).get("__new__")) is type(len):
+        if parent.__flags__ & IMMUTABLE or type(vars(parent).get("__new__")) is type(len):
             return None, ()
         if "__slots__" in vars(parent):
             slots += [v for v in vars(parent).values() if type(v) is types.MemberDescriptorType]

@@ -95,8 +95,10 @@ def suspend(holdings: list[Holding], kernel: Kernel, view: View) -> Button | Non
         # Named apart, since the row's own figure is only what is held.
         reserved = sum(holding.reserved for holding in own)
         held = freed - reserved
-        parts = {size(held): held, f"the {size(reserved)} reserved": reserved}
-        effect = "frees " + " and ".join(text for text, amount in parts.items() if amount)
+        parts = [size(held)] if held else []
+        if reserved:
+            parts.append(f"the {size(reserved)} reserved")
+        effect = "frees " + " and ".join(parts)
         effect += f", while {size(stays)} stays on the GPU" * bool(stays)
     else:
         return None

@@ -28,7 +28,7 @@ from tfalloc_magic.isolation.workers.process import supervisor
 from tfalloc_magic.isolation.workers.process.streams import open_streams
 from tfalloc_magic.isolation.workers.process.worker import Worker, exit_on_hangup
 from tfalloc_magic.isolation.workers.protocol import TemplateOptions
-from tfalloc_magic.system.syscalls import new_fd
+from tfalloc_magic.system.syscalls import new_fd, signal_on_parent_death
 
 # Imported lazily by their users, and so again in every worker unless they are loaded here.
 _LAZY = ["numpy.random", "tblib.pickling_support"]
@@ -184,7 +184,7 @@ class ForkServer:
     def _become_worker(self, template_pid: int, fds: list[int], own: _Child) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            supervisor.signal_on_parent_death(template_pid, signal.SIGKILL)
+            signal_on_parent_death(template_pid, signal.SIGKILL)
             supervisor.become_subreaper()
             self._alarm.close()
             exit_on_hangup()

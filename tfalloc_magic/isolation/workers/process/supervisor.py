@@ -9,7 +9,6 @@ subreaper can end a whole tree by killing only its own children, whose ids canno
 it reaps them.
 """
 
-import ctypes
 import os
 import select
 import signal
@@ -20,28 +19,12 @@ from contextlib import suppress
 from tfalloc_magic.system import syscalls
 from tfalloc_magic.system.procfs import child_finder
 
-_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-
-
-def _prctl(option: int, value: int) -> None:
-    with suppress(AttributeError):
-        ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
 
 
 def become_subreaper() -> None:
     """Makes this process the parent of every orphan below it."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def signal_on_parent_death(parent: int, number: int) -> None:
-    """Has this process signalled when its parent ends, or now if that has already happened.
-
-    Linux watches the thread that forked us, so the parent must fork from its main thread.
-    """
-    _prctl(_PR_SET_PDEATHSIG, number)
-    if os.getppid() != parent:
-        os.kill(os.getpid(), number)
+    syscalls.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def family(pid: int) -> list[int]:

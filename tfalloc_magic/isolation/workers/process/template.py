@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from tfalloc_magic.boot import boot_command
 from tfalloc_magic.isolation.workers.process import supervisor
+from tfalloc_magic.system.syscalls import signal_on_parent_death
 
 _START_AGAIN = 75
 """The status of a template that an import has spoilt. The next one leaves out the last import."""
@@ -18,7 +19,7 @@ def main(**options: Any) -> NoReturn:
     supervisor_pid = os.getpid()
     if child := os.fork():
         _supervise(child, options)
-    supervisor.signal_on_parent_death(supervisor_pid, signal.SIGTERM)
+    signal_on_parent_death(supervisor_pid, signal.SIGTERM)
     supervisor.become_subreaper()
 
     # Imported after the fork, so that the supervisor stays small.
