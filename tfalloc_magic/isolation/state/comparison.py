@@ -15,9 +15,12 @@ import threading
 import types
 from array import array
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import chain, filterfalse
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tfalloc_magic.isolation.values import instances, modules
 from tfalloc_magic.isolation.values.records import UNSET, StandIn
@@ -34,6 +37,7 @@ MACHINERY = {
 _NOT_WATCHED = (
     "sys.std", "sys.__std", "sys.path", "sys.modules", "sys.meta_path", "sys.last_",
     "sys.excepthook", "sys.displayhook", "warnings.filters", "os.environ", "pandas.options",
+    "re._cache",
 )  # fmt: skip
 _REGISTRY_OF_KERAS = ".saving.object_registration"  # In every generation. A plugin transfers it.
 _PLUMBING = {*MACHINERY, "typing", "weakref", "_weakrefset"}
@@ -147,22 +151,32 @@ def contents_of(owner: Any) -> Any:
     return None
 
 
-def _version_of(table: dict[Any, Any]) -> ctypes.c_uint64:
-    """Returns a live view of the number that CPython renews at each change of a dict.
+_MEMORY = np.frombuffer((ctypes.c_uint64 * 2**54).from_address(8), np.int64)
+"""The whole address space as words, but for the first: NumPy takes the address 0 for none."""
+
+
+def _version_word(table: dict[Any, Any]) -> int:
+    """Returns where in `_MEMORY` the number is that CPython renews at each change of a dict.
 
     Reading it touches none of the values. That is ten times quicker than comparing them, and spares
     a fork from copying their pages.
     """
-    return ctypes.c_uint64.from_address(id(table) + object.__basicsize__ + 8)
+    return (id(table) + object.__basicsize__ + 8) // 8 - 1
 
 
 def _has_versions() -> bool:
     table = {0: 0}
-    before, table[0] = _version_of(table).value, 1
-    return _version_of(table).value != before
+    before, table[0] = _MEMORY.item(_version_word(table)), 1
+    return _MEMORY.item(_version_word(table)) != before
 
 
 _HAS_VERSIONS = _has_versions()  # Up to Python 3.13.
+
+
+def _ids(objects: Iterable[Any]) -> bytes:
+    """Returns the ids of the objects, as a tuple holds them. A call of `id` for each is slow."""
+    row = tuple(objects)
+    return ctypes.string_at(id(row) + tuple.__basicsize__, len(row) * tuple.__itemsize__)
 
 
 class Watch:
@@ -190,37 +204,47 @@ class Watch:
         self.owner, contents = owner, contents_of(owner)
         is_table = type(contents) not in (list, set)
         self._table = contents if is_table else {}
-        self._has_slots = contents is not contents_of(owner)
+        self.has_slots = contents is not contents_of(owner)
         self._values = dict.values(contents) if is_table else contents
         # Python writes an instance's attributes past their dict, which so keeps its version.
         has_version = _HAS_VERSIONS and issubclass(type(owner), (dict, type, types.ModuleType))
-        self._version = _version_of(contents) if has_version else None
+        self.version_word = _version_word(contents) if has_version else None
         _by_id[id(owner)] = _watches[package_of(self.place.module)][id(owner)] = self
+        _sieves.pop(package_of(self.place.module), None)
 
     def _detach(self) -> None:
-        for table in (_by_id, _watches[package_of(self.place.module)], tables):
+        for table in (_by_id, _watches[package_of(self.place.module)]):
             table.pop(id(self.owner), None)
+        _sieves.pop(package_of(self.place.module), None)
 
     def drop(self) -> None:
         """Ends this watch, and those within it."""
         self._detach()
+        for name in self.place.names[-1:]:
+            tables[name].pop(self, None)
         for inner in self._inner.values():
             inner.drop()
 
-    def _read(self) -> tuple[tuple[Any, ...], Any]:
-        if self._has_slots:
+    def _read(self) -> tuple[tuple[Any, ...], bytes]:
+        if self.has_slots:
             self._table.update(contents_of(self.owner) or {})
-        return tuple(dict.keys(self._table)), array("Q", map(id, self._values))
+        return tuple(dict.keys(self._table)), _ids(self._values)
 
     def _take_reading(self) -> None:
-        self._version_read = None if self._version is None else self._version.value
+        self.version = self.version_word and _MEMORY.item(self.version_word)
         self._reading = self._read()
+
+    def views(self) -> list[Collection[Any]]:
+        """Returns live views of the keys, if there are any, and of the values."""
+        return (
+            [self.owner] if self._values is self.owner else [dict.keys(self._table), self._values]
+        )
 
     def is_unchanged(self) -> bool:
         """Tells whether the same objects are here as at the last reading."""
-        if self._version is None:
+        if self.version_word is None:
             return self._read() == self._reading
-        return self._version.value == self._version_read
+        return _MEMORY.item(self.version_word) == self.version
 
     def entries(self) -> list[tuple[Any, Any]]:
         """Returns the keys and values. A list or set has none."""
@@ -246,12 +270,12 @@ class Watch:
             is_state = not (is_plumbing or is_code)
         place = self.place_of(key)
         if is_state and contents_of(value) is not None and place.is_watched():
-            self._inner[key] = Watch(place, value, is_original)
+            inner = self._inner[key] = Watch(place, value, is_original)
             steps = [step if type(step) is str else step[0] for step in place.path]
             is_public = all(step.isidentifier() and step[0] != "_" for step in steps)
             is_reachable = not is_item or type(self.owner) is dict
             if is_original and is_public and is_reachable and cls in (dict, list, set):
-                tables[id(value)] = place, ".".join(steps)
+                tables[place.names[-1]][inner] = ".".join(steps)
 
     def disown(self, keys: Collection[Any]) -> None:
         """Notes that the values at these keys, or the CONTENTS, were not there at import."""
@@ -264,7 +288,7 @@ class Watch:
 
     def changes(self) -> list[Change]:
         """Returns what differs from the last reading, and takes a new one."""
-        before = dict(zip(*self._reading, strict=False))
+        before = dict(zip(self._reading[0], array("Q", self._reading[1]), strict=False))
         self._take_reading()
         self._atoms = [value for value in tuple(self._values) if type(value) in instances.ATOMS]
         now, found, refilled = dict(self.entries()), [], []
@@ -280,8 +304,6 @@ class Watch:
 
     def _go_on_with(self, table: dict[Any, Any]) -> list[Change]:
         """Watches the dict that has replaced this one, and returns how the two differ."""
-        if id(self.owner) in tables:
-            tables[id(table)] = tables[id(self.owner)]
         self._detach()
         self._attach(table)
         return self.changes()
@@ -300,6 +322,35 @@ class Watch:
             self._enter(key, value, is_original=False)
 
 
+class _Sieve:
+    """Rules out, in a few calls, nearly all the unchanged watches of one package.
+
+    Asking each of TensorFlow's thousands would take longer than the rest of an empty cell.
+    """
+
+    def __init__(self, watches: Iterable[Watch]) -> None:
+        self._watches = list(watches)
+        numbered = list(enumerate(self._watches))
+        versioned = [(at, w.version_word, w.version) for at, w in numbered if w.version_word]
+        self._versioned, self._words, self._versions = np.array(versioned, int).reshape(-1, 3).T
+        others = {at: watch for at, watch in numbered if not watch.version_word}
+        self._others = list(others)
+        self._slotted = [watch.owner for watch in others.values() if watch.has_slots]
+        self._views = [view for w in others.values() if not w.has_slots for view in w.views()]
+        self._contents: object = None
+        """What the watches without a version held together, when none of them had changed."""
+
+    def changed(self) -> list[Watch]:
+        """Returns the watches that hold something else than at their last reading, in order."""
+        suspects = self._versioned[_MEMORY[self._words] != self._versions].tolist()
+        held = chain(gc.get_referents(*self._slotted), chain.from_iterable(self._views))
+        contents = list(map(len, self._views)), _ids(held)
+        suspects += self._others if contents != self._contents else []
+        changed = [at for at in sorted(suspects) if not self._watches[at].is_unchanged()]
+        self._contents = contents if all(self._watches[at].version_word for at in changed) else None
+        return [self._watches[at] for at in changed]
+
+
 _LEAVES = {
     *instances.ATOMS, tuple, frozenset, property, classmethod, staticmethod, types.FunctionType,
     types.BuiltinFunctionType, types.MethodType, types.ModuleType, type(UNSET),
@@ -307,8 +358,9 @@ _LEAVES = {
 _watches: defaultdict[str, dict[int, Watch]] = defaultdict(dict)
 """By package, and by the id of the object that is watched."""
 _by_id: dict[int, Watch] = {}
-tables: dict[int, tuple[Place, str]] = {}
-"""By id: the public dicts, lists and sets that every import makes, each with its dotted path."""
+_sieves: dict[str, _Sieve] = {}
+tables: defaultdict[str, dict[Watch, str]] = defaultdict(dict)
+"""By last name: the public dicts, lists and sets that every import makes, each with its path."""
 _known: set[str] = set()
 """The modules that `watch_module` has been given."""
 lock = threading.RLock()
@@ -340,23 +392,26 @@ def watch_module(name: str) -> None:
 
 def watch_new_modules() -> None:
     """Watches the modules that have come into this process in some other way than by an import."""
-    for name, module in sys.modules.copy().items():
-        spec = name not in _known and (contents_of(module) or {}).get("__spec__")
-        if name not in _known and not getattr(spec, "_initializing", False):
+    for name in filterfalse(_known.__contains__, list(sys.modules)):
+        spec = (contents_of(sys.modules.get(name)) or {}).get("__spec__")
+        if not getattr(spec, "_initializing", False):
             watch_module(name)
 
 
-def watches(packages: Collection[str] | None = None) -> list[Watch]:
-    """Returns the watches of these packages, or of all. One that leads to another comes first."""
+def watches() -> list[Watch]:
+    """Returns all the watches. One that leads to another comes first."""
     with lock:
-        return [w for package in packages or list(_watches) for w in _watches[package].values()]
+        return [watch for package in _watches.values() for watch in package.values()]
 
 
 def changes(packages: Collection[str] | None = None) -> list[Change]:
     """Returns what has changed in these packages, or in all, since they were last compared."""
     found: list[Change] = []
     with lock:
-        for watch in [watch for watch in watches(packages) if not watch.is_unchanged()]:
-            if _by_id.get(id(watch.owner)) is watch:  # An earlier change may have ended it.
-                found += watch.changes()
+        for package in list(packages or _watches):
+            if package not in _sieves:
+                _sieves[package] = _Sieve(_watches[package].values())
+            for watch in _sieves[package].changed():
+                if _by_id.get(id(watch.owner)) is watch:  # An earlier change may have ended it.
+                    found += watch.changes()
     return [change for change in found if change.place.is_watched()]

@@ -249,10 +249,10 @@ def name_tables() -> None:
     """Has a library's public dicts, lists and sets go by name, so that an alias stays one."""
     followed = {*_seen, *_latest}
     modules.library_tables = {
-        key: (place.module, path)
-        for key, (place, path) in comparison.tables.copy().items()
-        if mentions.has(place.names[-1])
-        and package_of(place.module) not in FRAMEWORKS
+        id(watch.owner): (place.module, path)
+        for name in mentions.among(comparison.tables)
+        for watch, path in comparison.tables[name].copy().items()
+        if package_of((place := watch.place).module) not in FRAMEWORKS
         and (package_of(place.module) not in _PROVIDED or _is_named(place))
         and not place.is_within(followed)
     }

@@ -7,7 +7,7 @@ whether the user may have meant it. The words are process state, so every proces
 import linecache
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfalloc_magic.isolation.values import analysis, definitions
@@ -64,6 +64,11 @@ def add(word: str) -> None:
 def has(word: str) -> bool:
     """Tells whether the user's code has this word anywhere."""
     return word in _words
+
+
+def among(words: Mapping[str, object]) -> set[str]:
+    """Returns those of the keys that the user's code has."""
+    return words.keys() & _words
 
 
 def assigns(name: str) -> bool:

@@ -20,7 +20,7 @@ from typing import NoReturn
 
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.isolation.frameworks import lifecycle, preloading
-from tfalloc_magic.isolation.state import baseline
+from tfalloc_magic.isolation.state import baseline, comparison
 from tfalloc_magic.isolation.workers import protocol
 from tfalloc_magic.isolation.workers.borrowing import Connect
 from tfalloc_magic.isolation.workers.channel import Channel, close_all, wait_for
@@ -35,6 +35,7 @@ _LAZY = ["numpy.random", "tblib.pickling_support"]
 _LAZY_IN_CELLS = [
     *("matplotlib.pyplot", "matplotlib.backends.backend_agg", "stack_data"),
     *("IPython.core.pylabtools", "IPython.core.debugger", "IPython.utils._process_posix"),
+    "IPython.core.logger",
 ]
 
 
@@ -62,6 +63,7 @@ def preload(options: TemplateOptions) -> Worker:
         with suppress(Exception):
             import_module(name)
     baseline.begin_as_imported()
+    comparison.changes()  # This makes the sieves once, and not in each fork.
     return worker
 
 
