@@ -47,6 +47,29 @@ def run(forker, new_machine):
 
 
 @pytest.mark.core
+def test_a_graph_is_not_rewritten_to_fit_the_first_share(run, new_machine):
+    source = """
+        from tensorflow.python.eager import context
+        tfalloc("mem=1GB")
+        @tf.function
+        def step():
+            x = start = tf.raw_ops.Empty(shape=[8 << 20], dtype=tf.float32) + 1
+            with tf.GradientTape() as tape:
+                tape.watch(start)
+                for _ in range(12):
+                    x = tf.tanh(x) * tf.sin(x) * tf.cos(x)
+            return tape.gradient(x, start)
+        tf.Variable(0.0)
+        tfalloc("mem=8GB")
+        context.enable_run_metadata()
+        step()
+        (graphs,) = context.export_run_metadata().function_graphs
+        tell(any("GpuToHost" in node.op for node in graphs.post_optimization_graph.node))
+    """
+    assert run(source, new_machine("16384", GPUSIM_KERNELS="noop")).told == [False]
+
+
+@pytest.mark.core
 def test_a_share_goes_up_and_down_and_holds_each_time(run):
     output = run("""
         tfalloc("mem=2GB")

@@ -18,7 +18,12 @@ from tfalloc_magic.shares import environment
 from tfalloc_magic.shares.frameworks import Block, Framework
 from tfalloc_magic.shares.memory.tensorflow import _compat, gpu_options, tensors
 from tfalloc_magic.shares.memory.tensorflow.log_level import drop_histograms
-from tfalloc_magic.shares.memory.tensorflow.pool import NoPool, Pools, is_users_allocator
+from tfalloc_magic.shares.memory.tensorflow.pool import (
+    NoPool,
+    Pools,
+    choose_pools,
+    is_users_allocator,
+)
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.system.imports import is_imported
@@ -163,7 +168,7 @@ class Devices(Framework):
             return notices
         config.gpu_options.allow_growth = plan.growth  # Or the variable draws a warning.
         if self._pools:
-            config.gpu_options.experimental.use_cuda_malloc_async = True
+            choose_pools(config, plan)
         if plan.mask is None:  # Every GPU and no cap: the devices are the user's to choose.
             return notices
         if self._made_from is not None:
@@ -216,7 +221,7 @@ class Devices(Framework):
             fixed = "the share is fixed, and " * bool(plan.share)
             say_once(f"In this process {fixed}TensorFlow gives no memory back, since {reason}.")
             return
-        config.gpu_options.experimental.use_cuda_malloc_async = True
+        choose_pools(config, plan)
         if this_process.loglevel != "info":
             drop_histograms()
 

@@ -37,6 +37,16 @@ def is_users_allocator(config: Any = None) -> bool:
     )
 
 
+def choose_pools(config: Any, plan: Plan) -> None:
+    """Changes a ConfigProto in place, for a process that has `Pools`."""
+    config.gpu_options.experimental.use_cuda_malloc_async = True
+    # Grappler takes the first limit for the GPU's size, for good. To fit a graph into that, it
+    # would swap tensors to the host and reorder sums, however large the share has become.
+    rewriting = config.graph_options.rewrite_options
+    if plan.share and rewriting.memory_optimization == rewriting.DEFAULT_MEM_OPT:
+        rewriting.memory_optimization = rewriting.MANUAL
+
+
 class Pools:
     """The pools of TensorFlow's one GPU. Making this raises NoPool unless the limit will hold."""
 
