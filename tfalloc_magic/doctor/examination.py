@@ -1,8 +1,7 @@
-"""Runs the doctor's checks, in order: the driver, TensorFlow, other frameworks, ulimit, Jupyter and
-the defaults.
+"""Runs the doctor's checks, in order: the driver, each framework, ulimit, Jupyter and the defaults.
 
 Each check yields findings. A probe is one run of probe.py in the interpreter under examination: the
-first for CUDA and TensorFlow, and one more for each other framework that is installed.
+first for TensorFlow, and one more for each other framework that is installed.
 """
 
 import json
@@ -49,6 +48,9 @@ def render(findings: list[Finding]) -> str:
     return "\n".join([*map(str, findings), summary])
 
 
+_NAMES = {
+    "tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX", "cupy": "CuPy", "keras": "Keras"
+}  # fmt: skip
 _TIMEOUT = 180.0
 _PREFIX = "tfalloc-probe "
 """The start of the probe's own lines, among whatever the libraries print."""
@@ -58,6 +60,8 @@ _PREFIX = "tfalloc-probe "
 class ProbeResult:
     """What one run of the probe has shown."""
 
+    module: str
+    """The framework that it has imported."""
     python: str
     timeout: float
     facts: dict[str, Any]
@@ -66,6 +70,10 @@ class ProbeResult:
     """Its standard error."""
     status: int | None
     """Its exit status, or None if it ran out of time."""
+
+    @property
+    def name(self) -> str:
+        return _NAMES[self.module]
 
     def pip(self, arguments: str) -> str:
         """Returns the command that runs pip in the examined environment."""
@@ -76,7 +84,7 @@ class ProbeResult:
         return " | ".join(line[:300] for line in self.log.strip().splitlines()[-3:]) or "(nothing)"
 
 
-def _run_probe(settings: Settings, *arguments: str) -> ProbeResult:
+def _run_probe(settings: Settings, module: str) -> ProbeResult:
     """Runs a probe in the environment that a worker with these settings would have."""
     python = environment.find_python(settings.python) if settings.python else sys.executable
     timeout = settings.timeout or _TIMEOUT
@@ -87,7 +95,7 @@ def _run_probe(settings: Settings, *arguments: str) -> ProbeResult:
         folders = [environment.find_site(settings.path), variables.get("PYTHONPATH")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # With -c the working folder comes first on sys.path, as it does in a notebook.
-    command = [python, "-c", Path(__file__).with_name("probe.py").read_text(), *arguments]
+    command = [python, "-c", Path(__file__).with_name("probe.py").read_text(), module]
     try:
         done = subprocess.run(
             command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout
@@ -101,7 +109,7 @@ def _run_probe(settings: Settings, *arguments: str) -> ProbeResult:
     for line in stdout.decode(errors="replace").splitlines():
         if line.startswith(_PREFIX) and line.endswith("}"):  # A crash may cut the last one short.
             facts |= json.loads(line.removeprefix(_PREFIX))
-    return ProbeResult(python, timeout, facts, stderr.decode(errors="replace"), status)
+    return ProbeResult(module, python, timeout, facts, stderr.decode(errors="replace"), status)
 
 
 def report(settings: Settings) -> str:
@@ -117,15 +125,16 @@ def examine(settings: Settings) -> list[Finding]:
     settings = settings.over(site.settings.pick(("python", "path")))
     findings = list(check_gpus())
     has_gpu = not findings[-1].fix
-    probe = _run_probe(settings)
+    first = _run_probe(settings, "tensorflow")
+    with ThreadPoolExecutor() as pool:
+        probes = [first, *pool.map(lambda module: _run_probe(settings, module), _others(first))]
     if has_gpu:
-        findings += [*_check_cuda(probe), *_check_cuda_version(probe)]
-    others = set(_installed(probe)) - {"keras"}
-    if others and probe.facts.get("absent") == "tensorflow":
+        findings += _check_cuda(first)
+    if first.facts.get("absent") and any(probe.module != "keras" for probe in probes[1:]):
         findings.append(Finding("TensorFlow is not installed, and no other framework needs it."))
-    else:
-        findings += _check_tensorflow(probe, has_gpu)
-    findings += _check_other_frameworks(settings, probe, has_gpu)
+        probes.remove(first)
+    for probe in probes:
+        findings += _check_framework(probe, has_gpu)
     return [*findings, _check_ulimit(), *_check_jupyter(), *_check_defaults(site, settings)]
 
 
@@ -200,87 +209,135 @@ def _check_cuda(probe: ProbeResult) -> Iterator[Finding]:
         yield Finding(f"CUDA does not start (cuInit returns {code}).", _CUDA_FIXES.get(code, usual))
 
 
-# TensorFlow.
+# The frameworks.
 
-_REINSTALL = "install --force-reinstall tensorflow"
+_JAX_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 
 
-def _check_cuda_version(probe: ProbeResult) -> Iterator[Finding]:
-    """Checks that the driver supports the major version of CUDA that TensorFlow is built for."""
+def _others(first: ProbeResult) -> list[str]:
+    """Returns the other modules to check. TensorFlow's own checks cover a Keras that runs on it."""
+    on_tensorflow = (os.environ.get("KERAS_BACKEND") or "tensorflow") == "tensorflow"
+    covered = ["tensorflow"] + ["keras"] * (on_tensorflow and not first.facts.get("absent"))
+    return [module for module in first.facts.get("installed", ()) if module not in covered]
+
+
+def _check_framework(probe: ProbeResult, has_gpu: bool) -> Iterator[Finding]:
+    """Checks that a framework imports, fits the driver and, if CUDA works, can use the GPU."""
+    facts = probe.facts
+    if "version" in facts:
+        backend = f" with {facts['backend']}" if "backend" in facts else ""
+        versions = f"{facts['version']}{backend} on Python {facts['python']}"
+        yield Finding(f"{probe.name} {versions}: {facts['home']}")
+    if mismatch := _version_mismatch(probe) if has_gpu else None:
+        yield mismatch
+    # A CPU-only TensorFlow is worth knowing of even on a login node, which has no GPU.
+    is_cpu_tensorflow = probe.module == "tensorflow" and facts.get("cuda_build") is False
+    cuda_works = has_gpu and facts.get("cu_init") == 0
+    if "import_error" in facts:
+        yield _import_failure(probe)
+    elif "finished" not in facts:
+        yield _early_end(probe)
+    elif is_cpu_tensorflow or (cuda_works and not mismatch and probe.module != "keras"):
+        yield _check_gpu(probe)
+
+
+def _with_cuda(probe: ProbeResult) -> str:
+    """Returns how to install the build of a framework that fits the driver."""
+    facts, cuda = probe.facts, probe.facts.get("driver_cuda", 0) // 1000  # 12050 stands for 12.5.
+    if probe.module == "torch":
+        return f"Install a build for CUDA {cuda}, with the command that pytorch.org gives for it."
+    if probe.module == "jax":
+        return probe.pip(f"install --upgrade 'jax[cuda{cuda}]'")
+    if probe.module == "cupy":
+        old, new = facts.get("builds") or ["cupy"], f"cupy-cuda{cuda}x"
+    else:
+        old = [] if facts.get("cuda_build", True) else facts["cpu_packages"] or ["tensorflow"]
+        new = f"'tensorflow[and-cuda]=={facts.get('version')}'"
+    install = probe.pip(f"install {new}")
+    return probe.pip(f"uninstall {' '.join(old)} && {install}") if old else install
+
+
+def _version_mismatch(probe: ProbeResult) -> Finding | None:
+    """Checks that the driver supports the major version of CUDA that a framework is built for."""
     built = re.match(r"\d+", str(probe.facts.get("cuda_version") or ""))
     # If the import failed, the log may still name the CUDA runtime that it looked for.
     built = built or re.search(r"(?<=libcudart\.so\.)\d+", probe.log)
-    supported = probe.facts.get("driver_cuda") or 0  # 12050 stands for 12.5.
-    if built and 0 < supported // 1000 < int(built[0]):
-        yield Finding(
-            f"Version mismatch: TensorFlow is built for CUDA {built[0]}, and the driver supports "
-            f"only up to {supported // 1000}.{supported % 1000 // 10}.",
-            f"Update the driver, or use a TensorFlow built for CUDA {supported // 1000} through "
-            "python= or path=.",
+    major, minor = divmod(probe.facts.get("driver_cuda", 0), 1000)
+    if not (built and 0 < major < int(built[0])):
+        return None
+    other = f"Use a build for CUDA {major} through python= or path=."
+    other = other if probe.module in ("tensorflow", "keras") else _with_cuda(probe)
+    return Finding(
+        f"Version mismatch: {probe.name} is built for CUDA {built[0]}, and the driver supports "
+        f"only up to {major}.{minor // 10}.",
+        f"Update the driver. Or: {other}",
+    )
+
+
+def _check_gpu(probe: ProbeResult) -> Finding:
+    """Checks that a framework which imports can use the GPU, given that CUDA itself can."""
+    facts, name, fix = probe.facts, probe.name, _with_cuda(probe)
+    platforms = os.environ.get("JAX_PLATFORMS") or "cuda"
+    if facts.get("cuda_build") is False:
+        return Finding(f"This is a CPU-only build of {name}.", fix)
+    if len(facts.get("builds", ())) > 1:
+        return Finding(f"Several builds of {name} overwrite each other.", fix)
+    if probe.module == "jax" and all(map(os.environ.get, _JAX_FRACTIONS)):
+        both = " and ".join(_JAX_FRACTIONS)
+        return Finding(f"{both} are both set, so JAX runs on the CPU.", "Unset the first.")
+    if probe.module == "jax" and not {"cuda", "gpu"} & set(platforms.split(",")):
+        return Finding(f"JAX_PLATFORMS={platforms} keeps JAX off the GPU.", "Unset it.")
+    if (count := facts.get("gpus", 0)) is None:
+        return Finding(f"{name} loads its CUDA plugin.")
+    if count:
+        return Finding(f"{name} sees {count} GPU{'s' * (count > 1)}.")
+    named = re.findall(r"Could not load dynamic library '([^']+)'", probe.log)
+    optional = ("libnvinfer", "libcuda.")  # TensorRT is not needed, and libcuda has its own check.
+    if missing := [each for each in dict.fromkeys(named) if not each.startswith(optional)]:
+        return Finding(
+            f"{name} cannot load {', '.join(missing)}, so it ignores the GPU.",
+            f"{fix}; or add the folder that has the libraries to LD_LIBRARY_PATH before Jupyter "
+            "starts.",
         )
+    return Finding(f"{name} finds no GPU: {facts.get('gpu_error') or probe.log_ending()}", fix)
 
 
-def _check_tensorflow(probe: ProbeResult, has_gpu: bool) -> Iterator[Finding]:
-    """Checks that TensorFlow imports, is built for CUDA and, if there is a GPU, sees it."""
-    facts = probe.facts
-    with_cuda = probe.pip(f"install 'tensorflow[and-cuda]=={facts.get('version')}'")
-    if "import_error" in facts:
-        yield _import_failure(probe)
-        return
-    if "version" in facts:
-        yield Finding(f"TensorFlow {facts['version']} on Python {facts['python']}: {facts['home']}")
-    if "gpus" not in facts:
-        yield _early_end(probe)
-        return
-    if not facts["cuda_build"]:
-        other = "tensorflow-cpu" if any("cpu" in name for name in facts["builds"]) else "tensorflow"
-        fix = probe.pip(f"uninstall {other} && {with_cuda}")
-        yield Finding("This is a CPU-only build of TensorFlow.", fix)
-    elif facts["gpus"]:
-        yield Finding(f"TensorFlow sees {facts['gpus']} GPU{'s' * (facts['gpus'] > 1)}.")
-    elif has_gpu:
-        named = re.findall(r"Could not load dynamic library '([^']+)'", probe.log)
-        # TensorRT is not needed, and the driver's own library has its own check.
-        optional = ("libnvinfer", "libcuda.")
-        if missing := [name for name in dict.fromkeys(named) if not name.startswith(optional)]:
-            yield Finding(
-                f"TensorFlow cannot load {', '.join(missing)}, so it ignores the GPU.",
-                f"{with_cuda}; or add the folder that has the libraries to LD_LIBRARY_PATH before "
-                "Jupyter starts.",
-            )
-        elif not facts.get("cu_init") and "libcuda_error" not in facts:  # CUDA itself works.
-            yield Finding(f"TensorFlow lists no GPU. Its log ends: {probe.log_ending()}", with_cuda)
+def _repair(probe: ProbeResult) -> str:
+    """Returns the fix for an import that fails for no known reason."""
+    if probe.module == "keras":
+        return "Set KERAS_BACKEND to one that is installed: tensorflow, jax or torch."
+    return probe.pip(f"install --force-reinstall {probe.module}")
 
 
 def _import_failure(probe: ProbeResult) -> Finding:
-    """Explains an exception from ``import tensorflow``."""
-    facts = probe.facts
-    error = " ".join(facts["import_error"].split())[:600]
-    if facts["absent"] == "tensorflow":
+    """Explains an exception from a framework's import."""
+    facts, error = probe.facts, probe.facts["import_error"]
+    if facts.get("absent"):  # The others are probed only where they are installed.
         return Finding(
             f"TensorFlow is not installed for {probe.python}.",
             probe.pip("install 'tensorflow[and-cuda]'") + "; or name one with python= or path=.",
         )
-    if facts["impostor"]:
+    if facts.get("impostor"):
         return Finding(
-            f"'import tensorflow' finds {facts['impostor']}, which is not TensorFlow.",
+            f"'import {probe.module}' finds {facts['impostor']}, which is not {probe.name}.",
             "Rename or remove it.",
         )
+    clash = re.search("numpy|protobuf|_ARRAY_API|descriptor", error + probe.log, re.IGNORECASE)
     if "GLIBC" in error:
         fix = "The system's C or C++ library is too old: use a conda environment or a container."
     elif "_tf_api_names" in error:  # TensorFlow 2.22.1 admits NumPy 2.6, so pip would keep that.
         fix = "NumPy is too new for it: " + probe.pip("install 'numpy<2.6'")
-    elif re.search("numpy|protobuf|_ARRAY_API|descriptor", error + probe.log, re.IGNORECASE):
+    elif clash and probe.module == "tensorflow":
         install = probe.pip("install tensorflow")
         fix = f"NumPy or protobuf does not match it. {install} restores them."
     else:
-        fix = probe.pip(_REINSTALL)
-    return Finding(f"TensorFlow does not import: {error}", thread_failure_advice(error) or fix)
+        fix = _repair(probe)
+    return Finding(f"{probe.name} does not import: {error}", thread_failure_advice(error) or fix)
 
 
 def _early_end(probe: ProbeResult) -> Finding:
     """Explains a probe that crashed or hung, by the last step that it reported."""
-    step = "listing the devices" if "version" in probe.facts else "importing TensorFlow"
+    step = f"listing {probe.name}'s GPUs" if "version" in probe.facts else f"importing {probe.name}"
     step = step if {"cu_init", "libcuda_error"} & set(probe.facts) else "starting CUDA"
     if "python" not in probe.facts and probe.status is not None:
         return Finding(
@@ -298,92 +355,8 @@ def _early_end(probe: ProbeResult) -> Finding:
     if probe.status == -signal.SIGILL or "AVX instructions" in probe.log:
         fix = "This build needs CPU instructions (AVX) that this machine lacks. Use conda-forge's."
     else:
-        fix = thread_failure_advice(probe.log) or probe.pip(_REINSTALL)
+        fix = thread_failure_advice(probe.log) or _repair(probe)
     return Finding(f"Python {how} while {step}. Its log ends: {probe.log_ending()}", fix)
-
-
-# The other frameworks.
-
-_NAMES = {"torch": "PyTorch", "jax": "JAX", "cupy": "CuPy", "keras": "Keras"}
-_JAX_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
-
-
-def _installed(probe: ProbeResult) -> list[str]:
-    """Returns the modules to check. Keras on TensorFlow is covered by TensorFlow's own checks."""
-    found = [module for module in _NAMES if module in probe.facts.get("installed", ())]
-    on_tensorflow = (os.environ.get("KERAS_BACKEND") or "tensorflow") == "tensorflow"
-    has_tensorflow = probe.facts.get("absent") != "tensorflow"
-    return [m for m in found if not (m == "keras" and on_tensorflow and has_tensorflow)]
-
-
-def _check_other_frameworks(
-    settings: Settings, first: ProbeResult, has_gpu: bool
-) -> Iterator[Finding]:
-    """Checks that each framework imports, and can use any GPU. `first` is TensorFlow's probe."""
-    modules = _installed(first)
-    with ThreadPoolExecutor(len(_NAMES)) as pool:
-        probes = list(pool.map(lambda m: _run_probe(settings, m), modules))
-    driver = first.facts.get("driver_cuda", 0) // 1000  # 12050 stands for 12.5.
-    works = has_gpu and first.facts.get("cu_init") == 0
-    for module, probe in zip(modules, probes, strict=True):
-        facts, name = probe.facts, _NAMES[module]
-        if "version" in facts:
-            backend = f", on {facts['backend']}" if "backend" in facts else ""
-            yield Finding(f"{name} {facts['version']}{backend}: {facts['home']}")
-        if "import_error" in facts or "finished" not in facts:
-            yield _failure(module, probe)
-        elif works and module != "keras":
-            yield _check_gpu(module, probe, driver)
-
-
-def _reinstall(module: str, probe: ProbeResult, cuda: int) -> str:
-    """Returns how to install the build of a framework for this major version of CUDA."""
-    if module == "torch":
-        return f"Install a build for CUDA {cuda}, with the command that pytorch.org gives for it."
-    if module == "jax":
-        return probe.pip(f"install --upgrade 'jax[cuda{cuda}]'")
-    builds = " ".join(probe.facts.get("builds") or ["cupy"])
-    return f"{probe.pip(f'uninstall {builds}')} && {probe.pip(f'install cupy-cuda{cuda}x')}"
-
-
-def _failure(module: str, probe: ProbeResult) -> Finding:
-    """Explains an import that raised, crashed or hung."""
-    name, fix = _NAMES[module], probe.pip(f"install --force-reinstall {module}")
-    if module == "keras":
-        fix = "Set KERAS_BACKEND to one that is installed: tensorflow, jax or torch."
-    if error := probe.facts.get("import_error"):
-        return Finding(f"{name} does not import: {error}", fix)
-    if probe.status is None:
-        late = f"{name} gave no answer within {format_duration(probe.timeout)}."
-        return Finding(late, "On a slow file system, try timeout=10m.")
-    return Finding(f"Python died while it checked {name}. Its log ends: {probe.log_ending()}", fix)
-
-
-def _check_gpu(module: str, probe: ProbeResult, driver: int) -> Finding:
-    """Checks that a framework which imports can use the GPU, given that CUDA itself can."""
-    facts, name, fix = probe.facts, _NAMES[module], _reinstall(module, probe, driver)
-    built = str(facts.get("cuda_version")).partition(".")[0]
-    platforms = os.environ.get("JAX_PLATFORMS") or "cuda"
-    if facts.get("cuda_build") is False:
-        return Finding(f"This is a CPU-only build of {name}.", fix)
-    if built.isdigit() and int(built) > driver:
-        return Finding(
-            f"Version mismatch: {name} is built for CUDA {built}, and the driver supports only "
-            f"CUDA {driver}.",
-            f"Update the driver. Or: {fix}",
-        )
-    if len(facts.get("builds", ())) > 1:
-        return Finding(f"Several builds of {name} overwrite each other.", fix)
-    if module == "jax" and all(map(os.environ.get, _JAX_FRACTIONS)):
-        both = " and ".join(_JAX_FRACTIONS)
-        return Finding(f"{both} are both set, so JAX runs on the CPU.", "Unset the first.")
-    if module == "jax" and not {"cuda", "gpu"} & set(platforms.split(",")):
-        return Finding(f"JAX_PLATFORMS={platforms} keeps JAX off the GPU.", "Unset it.")
-    if "gpu_error" in facts or facts["gpus"] == 0:
-        return Finding(f"{name} finds no GPU: {facts.get('gpu_error') or probe.log_ending()}", fix)
-    if (count := facts["gpus"]) is None:
-        return Finding(f"{name} loads its CUDA plugin.")
-    return Finding(f"{name} sees {count} GPU{'s' * (count > 1)}.")
 
 
 def _check_jupyter() -> Iterator[Finding]:
@@ -461,9 +434,7 @@ def _kernels_load_us(timeout: float) -> bool:
     with tempfile.TemporaryDirectory() as folder, suppress(subprocess.TimeoutExpired):
         options = ["-f", f"{folder}/kernel.json", "--HistoryManager.enabled=False"]
         quiet: dict[str, Any] = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
-        command, variables = (
-            [sys.executable, "-c", _KERNEL, *options],
-            environment.worker_environment(),
-        )
+        command = [sys.executable, "-c", _KERNEL, *options]
+        variables = environment.worker_environment()
         return not subprocess.run(command, env=variables, timeout=timeout, **quiet).returncode
     return False

@@ -1,7 +1,7 @@
 """Reports on CUDA and a framework from inside the interpreter that the doctor examines.
 
-The argument names the framework's module; without one it is TensorFlow. The interpreter may not
-have tfalloc_magic, so this script imports nothing of ours.
+The argument names the framework's module. The interpreter may not have tfalloc_magic, so this
+script imports nothing of ours.
 
 The script prints a JSON line after each step, so that a crash shows how far it got. It lists
 devices but starts no context, and so takes no GPU memory.
@@ -35,39 +35,15 @@ def ask_driver() -> None:
     tell(driver_cuda=version.value, cu_init=driver.cuInit(0))
 
 
-def report_tensorflow() -> None:
-    """Reports on Python, the driver, TensorFlow's import and its GPUs, in that order."""
-    names = {str(package.metadata["Name"]).lower() for package in metadata.distributions()}
-    builds = sorted(names & {"tensorflow", "tensorflow-cpu", "tensorflow_cpu", "tf-nightly"})
-    tell(python=platform.python_version(), builds=builds)
-    specs = map(util.find_spec, ("torch", "jax", "cupy", "keras"))
-    tell(installed=[spec.name for spec in specs if spec and spec.origin])  # A folder has no origin.
-    ask_driver()
-    try:
-        import tensorflow as tf
-
-        build = tf.sysconfig.get_build_info()
-    except BaseException as error:
-        absent = error.name if isinstance(error, ModuleNotFoundError) else None
-        # A failed import leaves no module. If there is one, something else has that name.
-        module = sys.modules.get("tensorflow")
-        folders = iter(getattr(module, "__path__", []))
-        where = getattr(module, "__file__", None) or next(folders, None)
-        text = "".join(traceback.format_exception_only(type(error), error)).strip()
-        tell(import_error=text, absent=absent, impostor=where)
-        return
-    tell(
-        version=tf.__version__,
-        home=os.path.dirname(tf.__file__),
-        cuda_build=bool(tf.test.is_built_with_cuda()),
-        cuda_version=build.get("cuda_version"),
-    )
-    tell(gpus=len(tf.config.list_physical_devices("GPU")))
-
-
 def _packages(prefix: str) -> list[str]:
     names = (str(package.metadata["Name"]) for package in metadata.distributions())
     return sorted({name for name in names if name.lower().replace("_", "-").startswith(prefix)})
+
+
+def _tensorflow(tf: Any) -> None:
+    tell(cuda_version=tf.sysconfig.get_build_info().get("cuda_version"))
+    tell(cuda_build=bool(tf.test.is_built_with_cuda()), cpu_packages=_packages("tensorflow-cpu"))
+    tell(gpus=len(tf.config.list_physical_devices("GPU")))
 
 
 def _torch(torch: Any) -> None:
@@ -95,18 +71,30 @@ def _keras(keras: Any) -> None:
     tell(backend=keras.backend.backend())
 
 
-def report_other(name: str) -> None:
-    """Reports on the import of PyTorch, JAX, CuPy or Keras, and then on its GPUs."""
+_ASK = {"tensorflow": _tensorflow, "torch": _torch, "jax": _jax, "cupy": _cupy, "keras": _keras}
+
+
+def main(name: str) -> None:
+    """Reports on Python, the driver, a framework's import and its GPUs, in that order."""
+    tell(python=platform.python_version())
+    specs = map(util.find_spec, _ASK)
+    tell(installed=[spec.name for spec in specs if spec and spec.origin])  # A folder has no origin.
+    ask_driver()
     step = "import_error"
     try:
         module = importlib.import_module(name)
         tell(version=module.__version__, home=os.path.dirname(module.__file__ or ""))
         step = "gpu_error"
-        {"torch": _torch, "jax": _jax, "cupy": _cupy, "keras": _keras}[name](module)
+        _ASK[name](module)
     except BaseException as error:
         tell(**{step: " ".join("".join(traceback.format_exception_only(error)).split())[:600]})
+        # A failed import leaves no module. If there is one, something else has that name.
+        found = sys.modules.get(name) if step == "import_error" else None
+        folders = iter(getattr(found, "__path__", []))
+        tell(impostor=getattr(found, "__file__", None) or next(folders, None))
+        tell(absent=isinstance(error, ModuleNotFoundError) and error.name == name)
     tell(finished=True)
 
 
 if __name__ == "__main__":
-    report_other(sys.argv[1]) if sys.argv[1:] else report_tensorflow()
+    main(sys.argv[1])
