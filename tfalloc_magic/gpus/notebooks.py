@@ -5,6 +5,7 @@ Untitled.ipynb. So the server keeps the present path in a file beside the kernel
 file, in the user's private runtime folder. Under VS Code, which has no server, the kernel does.
 """
 
+import atexit
 import contextlib
 import os
 from collections.abc import Mapping
@@ -29,6 +30,7 @@ class Publisher:
 
     def __init__(self) -> None:
         self._written: dict[str, str] = {}
+        atexit.register(self.publish, {})
 
     def publish(self, paths: Mapping[str, str]) -> None:
         """Makes the files match `paths`, every notebook's path by its kernel's connection file."""

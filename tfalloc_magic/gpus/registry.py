@@ -25,7 +25,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from io import FileIO
@@ -265,6 +265,39 @@ class Posting:
             carrier.close()
 
 
+class Signs:
+    """The entries that this process has posted for one purpose, which change together."""
+
+    def __init__(self) -> None:
+        self._postings: list[Posting] = []
+
+    @property
+    def are_up(self) -> bool:
+        return bool(self._postings)
+
+    def replace(self, entries: Sequence[Entry | Reservation]) -> None:
+        """Posts these in place of the present ones, if they differ."""
+        if list(entries) != [posting.entry for posting in self._postings]:
+            old, self._postings = self._postings, []
+            with suppress(OSError):  # With no descriptor left, no entry is better than a stale one.
+                self._postings.extend(map(Posting, entries))
+            for posting in old:
+                posting.withdraw()
+
+    def show(self, state: ReservationState, sizes: Mapping[str, int], owner: int = 0) -> None:
+        """Replaces them by one for each of these GPUs."""
+        self.replace([Reservation(os.getpid(), *size, state, owner) for size in sizes.items()])
+
+    def withdraw(self) -> None:
+        self.replace([])
+
+    def __enter__(self) -> "Signs":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.withdraw()
+
+
 # What a worker waits for may name a variable or a thread, and all users can read a socket's name.
 # So the text is the name of an empty file in memory, which Linux shows only to the same user, and
 # the label has that file's descriptor.
@@ -287,25 +320,9 @@ def _reveal(label: Label) -> Label:
     return replace(label, waiting_for=unquote_plus(found[1]) if found else UNNAMED_WORK)
 
 
-class CellNote:
-    """Keeps the registry told whether a kernel runs a cell, and if not, since when."""
-
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._posting: Posting | None = None
-
-    def post(self, busy: bool) -> None:
-        """Replaces the note. With no descriptor to spare, no note is better than a stale one."""
-        previous, self._posting = self._posting, None
-        with suppress(OSError):
-            self._posting = Posting(Note(self._pid, "busy" if busy else "idle", time.time()))
-        if previous:
-            previous.withdraw()
-
-    def withdraw(self) -> None:
-        """Takes the note out of the registry."""
-        if self._posting:
-            self._posting.withdraw()
+def cell_note(pid: int, is_busy: bool) -> Note:
+    """Returns the note that a kernel runs a cell from now on, or that its last one has ended."""
+    return Note(pid, "busy" if is_busy else "idle", time.time())
 
 
 @contextmanager

@@ -80,7 +80,20 @@ _ALL_ACTIONS = f"""The actions are:
 To take a share, write %tfalloc gpu=auto frac=0.5. For all settings, write %tfalloc help."""
 
 
-def refuse_unknown(word: str, rest: str) -> None:
+def find_action(line: str) -> tuple[str | None, str]:
+    """Returns the action that a `%tfalloc` line names, or None for settings, and what follows."""
+    word, _, rest = line.partition("#")[0].strip().partition(" ")
+    word, rest = word.lower().lstrip("-"), rest.strip()
+    action = {"": "status", "h": "help"}.get(word, word)
+    if action in ("setup", "set-up"):
+        raise SettingsError("A set-up cell begins with `%%tfalloc setup`: two percent signs.")
+    if action in (*ACTIONS, "help") and not (action in KEYS and rest):  # Unlike `suspend 2m`.
+        return action, rest
+    _refuse_unknown(word, rest)
+    return None, rest
+
+
+def _refuse_unknown(word: str, rest: str) -> None:
     """Raises if a line's first word is meant as an action. The parser deals with any other."""
     # `on` is a setting too, as in `on slurm`. A word before `=` is always meant as one.
     is_setting = find_key(word) and (rest or word != "on")

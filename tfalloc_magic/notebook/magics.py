@@ -5,7 +5,6 @@ What only some actions need is imported where it is used, so that `%load_ext` st
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,12 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from tfalloc_magic.errors import SettingsError
-from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.isolation.frameworks import lifecycle
 from tfalloc_magic.notebook import help
 from tfalloc_magic.notebook.sidebar_link import SidebarLink
-from tfalloc_magic.notebook.vscode import NotebookName
-from tfalloc_magic.settings import KEYS, Scope, Settings, parse
+from tfalloc_magic.settings import Scope, Settings, parse
 from tfalloc_magic.settings.readers import is_off
 from tfalloc_magic.shares import upkeep
 from tfalloc_magic.shares.process import Layer, this_process
@@ -44,16 +41,18 @@ class TfallocMagics(Magics):
 
     def __init__(self, shell: Any) -> None:
         super().__init__(shell)
-        self._label = Posting(Label(os.getpid(), "kernel", os.getpid()))
-        self._stop_watching = tracker.listen(watch.before_request, watch.after_request)
-        self._stop_trimming = tracker.listen(trimmer.before_request, trimmer.after_request)
-        self._stop_telling_faults = tracker.listen(lambda _: this_process.in_force())
-        self._name = NotebookName(shell)
-        self._remove_matcher = add_matcher(shell, help.complete)
-        self._stop_guarding = help.guard_headings(shell)
         self._isolation: Isolation | None = None
         """None until the notebook first uses isolation."""
-        self._sidebar = SidebarLink(shell, lambda: self._isolation)
+        self._undo = [
+            tracker.listen(watch.before_request, watch.after_request),
+            tracker.listen(trimmer.before_request, trimmer.after_request),
+            tracker.listen(lambda _: this_process.in_force()),  # This tells of faulty defaults.
+            trimmer.stop,
+            add_matcher(shell, help.complete),
+            help.guard_headings(shell),
+            SidebarLink(shell, lambda: self._isolation).close,
+        ]
+        """What takes each of our hooks out of the shell again."""
         self._suspends = False
         """Whether `suspend` has ever been set."""
         self._close_monitor: Callable[[], None] = lambda: None
@@ -70,14 +69,13 @@ class TfallocMagics(Magics):
     @no_var_expand
     @line_magic
     def tfalloc(self, line: str) -> None:
-        action, _, rest = line.partition("#")[0].strip().partition(" ")
-        action = action.lower().lstrip("-")
-        if action in ("", "status"):
+        action, rest = help.find_action(line)
+        if action is None:
+            self._configure(line)
+        elif action == "status":
             self._show(rest)
-        elif action in ("help", "h"):
+        elif action == "help":
             print(help.TFALLOC)
-        elif action in ("setup", "set-up"):
-            raise SettingsError("A set-up cell begins with `%%tfalloc setup`: two percent signs.")
         elif action == "doctor":
             from tfalloc_magic.doctor import report
 
@@ -86,13 +84,10 @@ class TfallocMagics(Magics):
             print((self._isolation and self._isolation.preview_release()) or _NO_WORKER)
         elif action == "monitor" and is_off(rest):
             self._close_monitor()
-        elif action in help.ACTIONS and not (action in KEYS and rest):  # As in `suspend 2m`.
-            if rest.strip():
-                raise SettingsError(f"{action} takes no settings. Write %tfalloc {action}")
-            getattr(self, f"_{action}")()
+        elif rest:
+            raise SettingsError(f"{action} takes no settings. Write %tfalloc {action}")
         else:
-            help.refuse_unknown(action, rest.strip())
-            self._configure(line)
+            getattr(self, f"_{action}")()
 
     @no_var_expand
     @cell_magic
@@ -114,13 +109,10 @@ class TfallocMagics(Magics):
     def _show(self, options: str) -> None:
         from tfalloc_magic.notebook import status
 
-        if options.strip():
-            print(status.as_asked(options))
-            return
-        status.display(self.shell)
-        print(this_process.describe())
-        if self._isolation:
-            print(self._isolation.list_setup_cells(), end="")
+        status.show(self.shell, options)
+        if not options:
+            print(this_process.describe())
+            print(self._isolation.list_setup_cells() if self._isolation else "", end="")
 
     def _configure(self, line: str) -> None:
         settings = self._parse(line)
@@ -198,15 +190,8 @@ class TfallocMagics(Magics):
         if self._suspends:  # A suspended kernel stays so, and still resumes when it must.
             self._follow_suspend(Settings(suspend="off"))
         self._close_monitor()
-        self._stop_watching()
-        self._stop_telling_faults()
-        self._stop_trimming()
-        trimmer.stop()
-        self._remove_matcher()
-        self._stop_guarding()
-        self._name.close()
-        self._sidebar.close()
-        self._label.withdraw()
+        for undo in self._undo:
+            undo()
 
 
 TfallocMagics.tfalloc.__doc__ = help.TFALLOC

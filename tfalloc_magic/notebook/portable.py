@@ -5,7 +5,7 @@ from typing import Any
 from IPython.core.magic import Magics, cell_magic, line_cell_magic, magics_class, no_var_expand
 
 from tfalloc_magic.notebook import help
-from tfalloc_magic.settings import KEYS, Scope, parse
+from tfalloc_magic.settings import Scope, parse
 from tfalloc_magic.settings.readers import is_off
 from tfalloc_magic.system import platforms
 
@@ -23,24 +23,23 @@ class PortableMagics(Magics):
     @no_var_expand
     @line_cell_magic
     def tfalloc(self, line: str, cell: str | None = None) -> None:
-        action, _, rest = line.partition("#")[0].strip().partition(" ")
-        action = action.lower().lstrip("-")
         if cell is not None:
             self._run(cell)
-        elif action in ("", "status"):
-            from tfalloc_magic.gpus.sampler import snapshot
-            from tfalloc_magic.monitor.html import bundle
+            return
+        action, rest = help.find_action(line)
+        if action == "status":
+            from tfalloc_magic.notebook import status
 
-            self.shell.display_pub.publish(bundle(snapshot()))
+            status.show(self.shell, rest)
         elif action == "monitor":
             from tfalloc_magic.notebook.widget import close_monitor, show_monitor
 
             close_monitor() if is_off(rest) else show_monitor()
-        elif action in ("help", "h"):
+        elif action == "help":
             print(help.TFALLOC)
         elif action == "doctor":
             print(platforms.LIMITS)
-        elif action not in help.ACTIONS or (action in KEYS and rest):
+        elif action is None:
             # A slip shows here, and not only later on the machine that has the GPUs.
             parse(line, self.shell.user_ns).only(Scope.KERNEL.keys, "%tfalloc")
 

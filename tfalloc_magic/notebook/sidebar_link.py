@@ -1,14 +1,20 @@
-"""Tells the monitor what only the kernel knows: when its last cell ended, and what is at stake."""
+"""Tells the monitor what only the kernel knows.
+
+That is when its last cell ended, what an action would cost, and under VS Code, which has no
+server, which notebook it serves.
+"""
 
 from __future__ import annotations
 
 import os
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from tfalloc_magic.gpus import cuda
-from tfalloc_magic.gpus.registry import CellNote
+from tfalloc_magic.gpus.notebooks import Publisher
+from tfalloc_magic.gpus.registry import Label, Posting, Signs, cell_note
 from tfalloc_magic.monitor.questions import Answerer
 from tfalloc_magic.shares import upkeep
 from tfalloc_magic.shares.process import this_process
@@ -19,19 +25,20 @@ if TYPE_CHECKING:
 
 
 class SidebarLink:
-    """One shell's note in the registry, and its answers. `isolation` is None until it is used."""
+    """One shell's entries in the registry, and its answers. `isolation` is None until used."""
 
     def __init__(self, shell: Any, isolation: Callable[[], Isolation | None]) -> None:
-        self._shell, self._isolation = shell, isolation
-        self._note = CellNote(os.getpid())
-        self._note.post(busy=tracker.is_serving("cell"))
-        self._stop_listening = tracker.listen(self._post_note, self._post_note)
+        self._isolation = isolation
+        self._shell, self._publisher, self._note = shell, Publisher(), Signs()
+        self._label = Posting(Label(os.getpid(), "kernel", os.getpid()))
+        self._stop_listening = tracker.listen(self._update, self._update)
+        self._update(Request("cell"))
         self._answerer = Answerer(
             {
                 "kernel": self._describe_kernel,
-                "worker": self._describe_worker,
-                "release": self._forecast,
-                "held": self._held,
+                "worker": lambda: (used := isolation()) and used.describe_worker(),
+                "release": lambda: (used := isolation()) and used.forecast(),
+                "held": lambda: used.held_for() if (used := isolation()) else [],
                 "give up": _give_up_share,
                 "variables": self._variables,
                 "trim": self._trim,
@@ -41,12 +48,19 @@ class SidebarLink:
     def close(self) -> None:
         """Leaves the shell as it was."""
         self._stop_listening()
+        self._publisher.publish({})
         self._note.withdraw()
         self._answerer.close()
+        self._label.withdraw()
 
-    def _post_note(self, request: Request) -> None:
+    def _update(self, request: Request) -> None:
+        """Posts whether a cell runs, and publishes the path that VS Code puts in a variable."""
         if request.kind == "cell":
-            self._note.post(busy=tracker.is_serving("cell"))
+            self._note.replace([cell_note(os.getpid(), tracker.is_serving("cell"))])
+        # The name stays if the variable goes, as at `%reset`.
+        if type(path := self._shell.user_ns.get("__vsc_ipynb_file__")) is str:
+            with suppress(AttributeError):  # A terminal's shell has no kernel.
+                self._publisher.publish({self._shell.kernel.parent.abs_connection_file: path})
 
     def _describe_kernel(self) -> dict[str, list[str]]:
         """Returns the kernel's variables, and the threads, tasks and processes at work in it."""
@@ -59,30 +73,19 @@ class SidebarLink:
             "work": [work for work in unfinished_work() if work != "the main thread"],
         }
 
-    def _describe_worker(self) -> dict[str, Any] | None:
-        return isolation.describe_worker() if (isolation := self._isolation()) else None
-
-    def _forecast(self) -> Any:
-        return isolation.forecast() if (isolation := self._isolation()) else None
-
-    def _held(self) -> list[str]:
-        return isolation.held_for() if (isolation := self._isolation()) else []
-
     def _variables(self) -> list[tuple[str, int]] | None:
         """Returns the names and sizes that `%tfalloc vars` lists, unless code is running."""
         if (own := upkeep.variable_sizes()) is None:
             return None
-        return sorted([*own, *(self._ask_worker("sizes") or ())], key=lambda pair: -pair[1])
+        of_worker = (used := self._isolation()) and used.ask_of_memory("sizes")
+        return sorted([*own, *(of_worker or ())], key=lambda pair: -pair[1])
 
     def _trim(self) -> str | None:
         if tracker.is_serving("cell", "widget"):
             return None
-        if not (of_worker := self._ask_worker("trim")):
+        if not (of_worker := (used := self._isolation()) and used.ask_of_memory("trim")):
             return upkeep.trim_now()
         return f"Worker: {of_worker}" + (f"\nKernel: {upkeep.trim_now()}" * upkeep.holds_gpu())
-
-    def _ask_worker(self, action: Literal["trim", "sizes"]) -> Any:
-        return isolation.ask_of_memory(action) if (isolation := self._isolation()) else None
 
 
 def _give_up_share() -> bool:

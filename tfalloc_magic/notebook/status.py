@@ -10,12 +10,15 @@ from tfalloc_magic.monitor import html, terminal, view_model
 from tfalloc_magic.monitor.view_model import View
 
 
-def display(shell: Any) -> None:
-    """Shows the static view of the machine."""
-    shell.display_pub.publish(html.bundle(settled_snapshot()))
+def show(shell: Any, options: str) -> None:
+    """Shows the static view of the machine, or else prints what the options ask for."""
+    if options:
+        print(_as_asked(options))
+    else:
+        shell.display_pub.publish(html.bundle(settled_snapshot()))
 
 
-def as_asked(options: str) -> str:
+def _as_asked(options: str) -> str:
     """Returns the text that the options ask for, however they are spelt."""
     words = set(re.findall(r"[^\W_]+", re.sub(r"by\W?_?users?", "user", options.lower())))
     if words == {"prometheus"}:

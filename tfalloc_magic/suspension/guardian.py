@@ -36,7 +36,7 @@ import psutil
 from tfalloc_magic.errors import ShareError
 from tfalloc_magic.gpus import checkpoint, sampler
 from tfalloc_magic.gpus.checkpoint import Checkpointer, DriverError, State, Step
-from tfalloc_magic.gpus.registry import Note
+from tfalloc_magic.gpus.registry import Note, Signs
 from tfalloc_magic.settings.readers import YEAR
 from tfalloc_magic.shares.claims import Claim
 from tfalloc_magic.suspension import trial, turns
@@ -75,7 +75,7 @@ class Guardian:
         self._notes = Notes.read(file)
         self._driver, self._threads = Checkpointer(pid), Threads(pid)
         self._claim: Claim | None = None
-        self._unbounded = turns.Signs()
+        self._unbounded = Signs()
         self._still_until: float | None = None
         """When to stop holding still for the restores that are under way."""
         self._can_hold_still = True
@@ -186,7 +186,7 @@ class Guardian:
             say(f"{text}\nCompiled code is waiting for the GPU, so an interrupt must wait too.")
 
         try:
-            with turns.Signs() as signs:
+            with Signs() as signs:
                 signs.replace([Note(self._pid, "stuck", time.time())])
                 request = turns.room(self._pid, order.owner, order.shares, sizes, YEAR)
                 self._claim = request.wait(on_wait, is_needless)
@@ -206,7 +206,7 @@ class Guardian:
         self._see_state(notes.state)  # Somebody may have restored the process by hand.
         if notes.state is not State.CHECKPOINTED:
             return
-        with turns.Signs() as signs:
+        with Signs() as signs:
             signs.show("restoring", dict.fromkeys(sizes, 0))
             deadline = time.monotonic() + _STILLNESS_PATIENCE
             while turns.posted(sizes, "unbounded") and time.monotonic() < deadline:

@@ -14,7 +14,7 @@ from weakref import WeakSet
 
 from tfalloc_magic.errors import SuspendError
 from tfalloc_magic.gpus import cuda
-from tfalloc_magic.gpus.registry import Note
+from tfalloc_magic.gpus.registry import Note, Signs
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.claims import YIELD_AFTER
 from tfalloc_magic.shares.machine import should_give_way
@@ -59,8 +59,8 @@ class Policy:
         self._held: dict[str, int] = {}
         self._can_checkpoint = True
         self._told: set[str] = set()
-        self._offers, self._notes = turns.Signs(), turns.Signs()
-        self._wanting, self._unbounded = turns.Signs(), turns.Signs()
+        self._offers, self._notes = Signs(), Signs()
+        self._wanting, self._unbounded = Signs(), Signs()
         self._hidden: dict[threading.Thread, set[threading.Thread]] = {}
         """By the thread that serves a hidden request: the other threads at its start."""
         self._hidden_threads: WeakSet[threading.Thread] = WeakSet()

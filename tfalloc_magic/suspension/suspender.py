@@ -22,7 +22,7 @@ from types import FrameType
 from tfalloc_magic.errors import ShareError, SuspendError
 from tfalloc_magic.gpus import cuda
 from tfalloc_magic.gpus.nvml_proxy import proxy
-from tfalloc_magic.gpus.registry import Note, Reservation
+from tfalloc_magic.gpus.registry import Note, Reservation, Signs
 from tfalloc_magic.settings.readers import YEAR
 from tfalloc_magic.shares.claims import Claim
 from tfalloc_magic.shares.plan import Plan
@@ -72,7 +72,7 @@ class Suspender:
         self._given_up_at = 0.0
         self._claim: Claim | None = None
         """The room for a restore that has been ordered."""
-        self._signs = turns.Signs()
+        self._signs = Signs()
         self._news: list[tuple[Callable[[str], None], str]] = []
         os.register_at_fork(after_in_child=self._forget_in_child)
 

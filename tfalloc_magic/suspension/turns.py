@@ -1,18 +1,16 @@
 """Takes turns on a GPU, through the registry.
 
 A process with a share takes its turn by queueing for the share. One with no share may want the
-whole GPU, so it *makes way*: it asks all idle holders to suspend. The signs that this takes are
+whole GPU, so it *makes way*: it asks all idle holders to suspend. The signs for that are
 reservations that reserve nothing; `Reservation` says what each means.
 """
 
-import os
 import time
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping
 
 from tfalloc_magic.gpus import reservations
 from tfalloc_magic.gpus.model import Card, Snapshot
-from tfalloc_magic.gpus.registry import Entry, Posting, Reservation, ReservationState, read
+from tfalloc_magic.gpus.registry import Reservation, ReservationState, read
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.claims import RoomRequest
 from tfalloc_magic.shares.environment import given_mask
@@ -26,44 +24,10 @@ _PATIENCE, _SLOWEST_RATE = 15.0, GIB // 2
 """Idle holders get this many seconds to give way, and one more for each so many bytes."""
 
 
-class Signs:
-    """Entries that this process has posted for one purpose."""
-
-    def __init__(self) -> None:
-        self._postings: list[Posting] = []
-
-    @property
-    def are_up(self) -> bool:
-        return bool(self._postings)
-
-    def replace(self, entries: Sequence[Entry | Reservation]) -> None:
-        """Posts these in place of the present ones, if they differ."""
-        if list(entries) != [posting.entry for posting in self._postings]:
-            old, self._postings = self._postings, []
-            with suppress(OSError):  # No descriptor is left.
-                self._postings.extend(map(Posting, entries))
-            for posting in old:
-                posting.withdraw()
-
-    def show(self, state: ReservationState, sizes: Mapping[str, int], owner: int = 0) -> None:
-        """Replaces them by one for each of these GPUs."""
-        self.replace([Reservation(os.getpid(), *size, state, owner) for size in sizes.items()])
-
-    def withdraw(self) -> None:
-        self.replace([])
-
-    def __enter__(self) -> "Signs":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.withdraw()
-
-
 def read_gpus() -> Snapshot:
     """Returns the GPUs with their memory and pids."""
-    from tfalloc_magic.gpus import (
-        sampler,  # Late, so that neither a default nor a template loads it.
-    )
+    # Late, so that neither a default nor a template loads it.
+    from tfalloc_magic.gpus import sampler
 
     return sampler.cards()
 

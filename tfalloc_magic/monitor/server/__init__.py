@@ -1,12 +1,11 @@
 """The Jupyter Server extension behind the sidebar. docs/reference.md describes its routes.
 
 routes              the handlers, and the sample that all clients share
-kernels             this server's kernels, and when each last ran a cell
+kernels             this server's kernels: their hash seeds, and when each last ran a cell
 sidebar             what the sidebar draws
 buttons             which buttons it offers, and what they promise
 confirmations       the dialog that comes before a button acts
 actions             what each button does
-hash_seeds          the hash seed that a kernel shares with its workers
 suspend_in_kernel   the script that Suspend and Resume run in a kernel
 """
 

@@ -1,4 +1,4 @@
-"""Lists this server's kernels, and posts in the registry when each last ran a cell.
+"""Follows this server's kernels: seeds and lists them, and posts when each last ran a cell.
 
 The list is made anew each time, since restarts and renames change it. The notes in the registry let
 every user's monitor say how long a kernel has been idle, with or without the extension loaded.
@@ -6,6 +6,7 @@ Jupyter's own `last_activity` would not do: a page reload or a widget's update r
 """
 
 import os
+import secrets
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 from jupyter_core.utils import ensure_async
 from tornado.ioloop import PeriodicCallback
 
-from tfalloc_magic.gpus.registry import CellNote
+from tfalloc_magic.gpus.registry import Signs, cell_note
 from tfalloc_magic.system.platforms import IS_LINUX
 
 
@@ -116,6 +117,22 @@ def follow_renames(server: Any) -> None:
     server.event_logger.add_listener(schema_id=schema, listener=on_change)
 
 
+def seed_kernels(server: Any) -> None:
+    """Starts each kernel with a hash seed that it can read, and so give to its workers.
+
+    The seed is drawn for each kernel, as Python would draw its secret. The user's own seed wins.
+    """
+    manager = server.kernel_manager
+    original = manager.pre_start_kernel
+
+    def pre_start_kernel(kernel_name: str | None, options: dict[str, Any]) -> Any:
+        seed = {"PYTHONHASHSEED": str(secrets.randbits(32))}
+        options["env"] = seed | dict(options.get("env") or os.environ)
+        return original(kernel_name, options)
+
+    manager.pre_start_kernel = pre_start_kernel
+
+
 _LOOK_MS = 2000
 
 
@@ -127,23 +144,26 @@ class _Watched:
         self._session = jupyter_client.session.Session(
             config=manager.session.config, key=manager.session.key
         )
-        self._note = CellNote(pid)
+        self._pid, self._note = pid, Signs()
         self.cells: set[str] = set()
         """The ids of the requests whose cells are running. Subshells run several at once."""
         self._missed_a_start = self._server_says_busy()
         self._stream = manager.connect_iopub()
         self._stream.socket.linger = 0
         self._stream.on_recv(self._on_message)
-        self._note.post(busy=self._missed_a_start)
+        self._post_note()
 
     def _server_says_busy(self) -> bool:
         return getattr(self._manager, "execution_state", None) == "busy"
+
+    def _post_note(self) -> None:
+        self._note.replace([cell_note(self._pid, self._missed_a_start or bool(self.cells))])
 
     def catch_up(self) -> None:
         """Goes by the server's own state, until any cell from before the subscription is over."""
         if self._missed_a_start and not self._server_says_busy():
             self._missed_a_start = False
-            self._note.post(busy=bool(self.cells))
+            self._post_note()
 
     def _on_message(self, frames: list[bytes]) -> None:
         parts: Any = self._session.feed_identities(frames)[1]
@@ -159,7 +179,7 @@ class _Watched:
         else:
             return
         self._missed_a_start = False
-        self._note.post(busy=bool(self.cells))
+        self._post_note()
 
     def close(self) -> None:
         self._note.withdraw()

@@ -1,7 +1,6 @@
 """Handles the routes under {base_url}tfalloc/, and takes the snapshots that clients ask for."""
 
 import asyncio
-import atexit
 import json
 import os
 import time
@@ -23,13 +22,13 @@ from tfalloc_magic.gpus.idleness import MIN_SPAN
 from tfalloc_magic.gpus.notebooks import Publisher
 from tfalloc_magic.monitor.metrics import Metrics
 from tfalloc_magic.monitor.server import actions, confirmations, sidebar
-from tfalloc_magic.monitor.server.hash_seeds import seed_kernels
 from tfalloc_magic.monitor.server.kernels import (
     CellWatch,
     Kernel,
     follow_renames,
     list_kernels,
     local_kernels,
+    seed_kernels,
 )
 from tfalloc_magic.monitor.view_model import View, document
 
@@ -68,7 +67,6 @@ class Feed:
         self._sample: asyncio.Task[str] | None = None
         self._expires = 0.0
         self._publisher = Publisher()
-        atexit.register(self._publisher.publish, {})
 
     async def latest(self, timeout: float) -> str:
         """Returns a fresh sample as JSON. After a timeout, the next call joins the same one."""
