@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tfalloc_magic.gpus.model import Card, Process
 from tfalloc_magic.gpus.reservations import Reservation
-from tfalloc_magic.system.units import MIB, format_size
+from tfalloc_magic.system.units import MIB, format_size, printable
 
 IDLE_OVERHEAD = 64 * MIB
 """An empty GPU still shows a few MiB, for the driver or a display server. They must not keep two
@@ -162,17 +162,13 @@ def _why_closed(card: Card, granted: Sequence[Reservation], asker: Asker) -> str
 def describe(entry: Reservation, card: Card, asker: Asker) -> str:
     """Names an entry's process for a message. Others choose their names, so those are made safe."""
     if entry.container:
-        return f"{_printable(entry.user)} (in another container)"
+        return f"{printable(entry.user[:60])} (in another container)"
     if entry.pid == asker.pid:
         return f"this process (pid {entry.pid})"
     known = {p.key: p for p in (*card.waiting, *card.reserved, *card.processes)}
     process = known.get(str(entry.pid), Process(entry.pid, None))
-    what = _printable(process.notebook or process.command or "")
+    what = process.notebook or process.command
     if process.kernel == asker.pid:
         what = "a worker of this process"
-    details = ", ".join(filter(None, [what, _printable(process.user or "")]))
+    details = ", ".join(printable(text[:60]) for text in (what, process.user) if text)
     return f"pid {entry.pid}" + (f" ({details})" if details else "")
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else "?" for char in text[:60])

@@ -3,11 +3,11 @@
 import itertools
 import os
 import time
-import unicodedata
 from collections.abc import Iterable, Sequence
 
 from tfalloc_magic.gpus.model import Card, Process, SlurmWorker, Snapshot
 from tfalloc_magic.system.units import GIB, format_duration, format_size
+from tfalloc_magic.system.units import printable as printable
 
 NOT_AVAILABLE = "n/a"
 
@@ -27,17 +27,6 @@ _PROCESS_FIELDS = {"memory": "memory by process", "user": "owner"}
 WORKERS = ("worker", "kept", "task")
 # The roles that are not shown by their own name.
 _ROLES = {"kept": "kept worker", "child": "subprocess", "spare": "spare worker"}
-
-
-def printable(text: str) -> str:
-    """Returns the text as one line that can neither move a cursor nor reorder what is around it.
-
-    Other users choose the names of their notebooks and programs.
-    """
-    return "".join(
-        " " if c.isspace() else "?" if unicodedata.category(c) in ("Cc", "Cf", "Cs") else c
-        for c in text
-    )
 
 
 def shorten(text: str, length: int) -> str:

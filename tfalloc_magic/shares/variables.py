@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from tfalloc_magic.shares import frameworks
 from tfalloc_magic.shares.frameworks import Block
 from tfalloc_magic.system.frontend import running_shell
-from tfalloc_magic.system.units import MIB, format_size
+from tfalloc_magic.system.units import MIB, format_size, printable
 
 TRACEBACK = "the last traceback"
 _HISTORY = re.compile(r"_{1,3}|_\d+|_oh|Out|__\w+__")
@@ -137,8 +137,8 @@ def sole_holders(values: Iterable[Any]) -> set[int]:
 
 def largest() -> str:
     """Returns a sentence that names the largest variables, or "" if none holds as much as a MiB."""
-    named = [f"{_text(h.name)} ({format_size(h.size)})" for h in holders()[:3] if h.size >= MIB]
-    return f"The largest variables: {', '.join(named)}." if named else ""
+    named = [f"{h.name} ({format_size(h.size)})" for h in holders()[:3] if h.size >= MIB]
+    return printable(f"The largest variables: {', '.join(named)}.") if named else ""
 
 
 def table(found: list[Holder], rest: dict[str, int], total: int, heading: str) -> str:
@@ -147,17 +147,13 @@ def table(found: list[Holder], rest: dict[str, int], total: int, heading: str) -
     for name, size, others in found[: len(found) - len(small)]:
         more = f" and {len(others) - 3} more" * (len(others) > 3)
         also = f"  (also held by {', '.join(others[:3])}{more})" if others else ""
-        rows.append((round(size / MIB), _text(name + also)))
+        rows.append((round(size / MIB), name + also))
     if small:
         names = ", ".join(holder.name for holder in small[:5]) + ", ..." * (len(small) > 5)
-        rows.append((round(sum(holder.size for holder in small) / MIB), _text(names)))
+        rows.append((round(sum(holder.size for holder in small) / MIB), names))
     *parts, (last, _) = rest.items()
     rows += [(round(size / MIB), label) for label, size in parts if size >= MIB // 2]
     rows.append((max(0, total // MIB - sum(mib for mib, _ in rows)), last))
     rows.append((sum(mib for mib, _ in rows), heading))
-    return "\n".join(f"{mib:>7,} MiB  {label}" for mib, label in rows)
-
-
-def _text(name: str) -> str:
-    """A key of `globals()` may be any string."""
-    return "".join(filter(str.isprintable, name))
+    # A key of `globals()` may be any string.
+    return "\n".join(f"{mib:>7,} MiB  {printable(label)}" for mib, label in rows)

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tfalloc_magic.gpus import cuda, registry
@@ -20,7 +19,7 @@ from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.system import procfs
 from tfalloc_magic.system.notices import say
 from tfalloc_magic.system.tracker import Request
-from tfalloc_magic.system.units import GIB, format_size
+from tfalloc_magic.system.units import GIB, format_size, printable
 
 if TYPE_CHECKING:
     from tfalloc_magic.gpus.families import Family
@@ -163,19 +162,13 @@ def _describe(family: Family, card: Card) -> str:
 def _name(pid: int, family: Family) -> str:
     if pid == family.holder:
         return "the kernel" if pid == os.getpid() else "the worker"
-    import psutil  # Late, to keep it out of %load_ext.
-
-    with suppress(psutil.Error):
-        program, *arguments = psutil.Process(pid).cmdline() or ["?"]
-        command = " ".join([os.path.basename(program), *arguments])[:60]
-        return f"`{''.join(c if c.isprintable() else ' ' for c in command)}` (pid {pid})"
-    return f"pid {pid}"
+    program, *arguments = os.fsdecode(procfs.read(pid, "cmdline")).split("\0")
+    command = " ".join([os.path.basename(program), *arguments]).strip()
+    return f"`{printable(command[:60])}` (pid {pid})" if command else f"pid {pid}"
 
 
 def _frameworks_in(pid: int) -> str:
     """Returns the frameworks other than TensorFlow that a process has loaded, as a clause."""
-    with suppress(OSError):
-        mapped = Path(f"/proc/{pid}/maps").read_text(errors="replace")
-        if names := [name for name, library in _LIBRARIES.items() if library in mapped]:
-            return f", with {' and '.join(names)},"
-    return ""
+    mapped = os.fsdecode(procfs.read(pid, "maps"))
+    names = [name for name, library in _LIBRARIES.items() if library in mapped]
+    return f", with {' and '.join(names)}," if names else ""

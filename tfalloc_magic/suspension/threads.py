@@ -33,13 +33,8 @@ _WAKES = (0, 0.02, *[0.1] * 30)
 def native() -> set[int]:
     """Returns the ids of this process's own threads that run no Python."""
     python = {thread.native_id for thread in threading.enumerate()}
-    return _thread_ids(pid := os.getpid()) - python - {pid}  # In a fork, the main id is outdated.
-
-
-def _thread_ids(pid: int) -> set[int]:
-    with suppress(OSError):
-        return set(map(int, os.listdir(f"/proc/{pid}/task")))
-    return set()
+    python.add(os.getpid())  # In a fork, the main thread's id is outdated.
+    return procfs.threads(os.getpid()) - python
 
 
 class Threads:
@@ -61,7 +56,7 @@ class Threads:
     def remember(self) -> None:
         """Notes how things stand before the driver has stopped anything."""
         self._mapped, self._code = [span for span, _ in self._read_maps()], {}
-        self._earlier_waits = set(map(self._wait_of, _thread_ids(self._pid)))
+        self._earlier_waits = set(map(self._wait_of, procfs.threads(self._pid)))
 
     def pause(self, is_busy: bool) -> float:
         """Returns the seconds until the next look. An idle process must cost next to nothing."""
@@ -76,7 +71,7 @@ class Threads:
         """Ends the sleep of each thread in the guard, after the restore."""
         for tries, pause in enumerate(_WAKES):
             time.sleep(pause)  # A thread may have been just about to sleep.
-            guarded = set(filter(self._is_in_guard, _thread_ids(self._pid)))
+            guarded = set(filter(self._is_in_guard, procfs.threads(self._pid)))
             self._signal(guarded, fault_guard.WAKE)
             if tries >= 2 and not guarded - native:
                 return
@@ -89,7 +84,7 @@ class Threads:
 
     def _stuck(self, native: set[int]) -> set[int]:
         """Returns the threads that two looks in a row have found stuck in the same way."""
-        began, everyone = time.process_time(), _thread_ids(self._pid)
+        began, everyone = time.process_time(), procfs.threads(self._pid)
         before, self._suspects = self._suspects, {}
         if (size := procfs.read(self._pid, "statm").partition(b" ")[0]) != self._size:
             self._size, self._code = size, {}  # A cell may have loaded a library.

@@ -86,18 +86,23 @@ def child_finder() -> Callable[[int], list[int]]:
         return _listed_children
     # Linux may be built without that file. Every process is then read, but only once.
     by_parent: dict[int, list[int]] = defaultdict(list)
-    for pid in _numbered("/proc"):
+    for pid in sorted(_numbered("/proc")):
         if found := stat(pid):
             by_parent[found.parent].append(pid)
     return by_parent.__getitem__
 
 
+def threads(pid: int) -> set[int]:
+    """Returns the ids of a process's threads, or none if it has ended."""
+    return _numbered(f"/proc/{pid}/task")
+
+
 def _listed_children(pid: int) -> list[int]:
-    lists = (read(pid, f"task/{thread}/children") for thread in _numbered(f"/proc/{pid}/task"))
+    lists = (read(pid, f"task/{thread}/children") for thread in sorted(threads(pid)))
     return [int(child) for listed in lists for child in listed.split()]
 
 
-def _numbered(folder: str) -> list[int]:
+def _numbered(folder: str) -> set[int]:
     with suppress(OSError):
-        return sorted(int(name) for name in os.listdir(folder) if name.isdigit())
-    return []
+        return {int(name) for name in os.listdir(folder) if name.isdigit()}
+    return set()

@@ -1,5 +1,6 @@
-"""Formats sizes and durations for people to read."""
+"""Formats sizes, durations and names for people to read."""
 
+import unicodedata
 from itertools import pairwise
 
 MIB = 1 << 20
@@ -26,3 +27,14 @@ def format_duration(seconds: float) -> str:
             rest = whole % step // unit
             return f"{whole // step} {large}" + (f" {rest} {small}" if rest else "")
     return f"{whole} s"
+
+
+def printable(text: str) -> str:
+    """Returns the text as one line that can neither move a cursor nor reorder what is around it.
+
+    Other users choose the names of their notebooks and programs.
+    """
+    return "".join(
+        " " if c.isspace() else "?" if unicodedata.category(c) in ("Cc", "Cf", "Cs") else c
+        for c in text
+    )
