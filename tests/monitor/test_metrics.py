@@ -52,6 +52,15 @@ def test_figures_add_up_by_gpu_and_user():
     }
 
 
+def test_a_share_that_is_lent_to_a_worker_or_program_counts_once():
+    kernel = Process(1, 100, "ann", kernel=1, share=800, idle_since=1)
+    borrower = Process(2, 200, "ann", kernel=1, share=700)
+    card = Card(0, "GPU-0", "A100", total=1000, used=300, processes=(kernel, borrower))
+    found = series(Metrics(Snapshot((card,))).text().decode())
+    figures = [found[f"memory_{kind}_bytes", "0", "ann"] for kind in ("held", "reserved", "idle")]
+    assert figures == [300, 500, 100]
+
+
 def test_the_command_prints_them(new_machine):
     machine = new_machine()
     with holder(machine, 1000, 1) as process:

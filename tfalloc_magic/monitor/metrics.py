@@ -8,7 +8,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from tfalloc_magic.gpus.model import Card, Snapshot
-from tfalloc_magic.monitor.wording import printable
+from tfalloc_magic.monitor.view_model import Place, View
+from tfalloc_magic.system.units import printable
 
 _BY_USER = {
     "memory_held_bytes": "GPU memory that the user's processes hold.",
@@ -34,7 +35,8 @@ class Metrics:
         """Yields each family. A figure that the driver does not give has no sample."""
         if self.snapshot is None:
             return
-        cards = [(_labels(card), card, _by_user(card)) for card in self.snapshot.cards]
+        places = View(self.snapshot).places
+        cards = [(_labels(p.card), p.card, _by_user(p)) for p in places if p.card]
         for name, text in _BY_GPU.items():
             family = GaugeMetricFamily(f"tfalloc_gpu_{name}_bytes", text, labels=["gpu", "uuid"])
             for labels, card, _ in cards:
@@ -59,17 +61,16 @@ def _labels(card: Card) -> list[str]:
     return [f"{card.index}{slice_}", printable(card.uuid)]
 
 
-def _by_user(card: Card) -> dict[str, Counter[str]]:
+def _by_user(place: Place) -> dict[str, Counter[str]]:
     """Returns each user's figures on a GPU. The user of a process with no known owner is ""."""
     users: dict[str, Counter[str]] = defaultdict(Counter)
-    for process in (*card.processes, *card.reserved):
-        figures, held = users[printable(process.user or "")], process.memory or 0
-        taken = max(held, process.share or 0)
-        figures["memory_held_bytes"] += held
-        figures["memory_reserved_bytes"] += taken - held
-        figures["memory_idle_bytes"] += 0 if process.idle_since is None else taken
-    for process in (*card.suspended, *(p for p in card.waiting if p.suspended)):
-        users[printable(process.user or "")]["memory_suspended_bytes"] += process.share or 0
-    for process in card.waiting:
-        users[printable(process.user or "")]["requests_waiting"] += 1
+    for holding in place.holdings:
+        process = holding.process
+        figures = users[printable(process.user or "")]
+        figures["memory_held_bytes"] += holding.memory or 0
+        figures["memory_reserved_bytes"] += holding.reserved
+        figures["memory_idle_bytes"] += 0 if process.idle_since is None else holding.taken
+        if process.suspended and holding.kind in ("suspended", "waiting"):
+            figures["memory_suspended_bytes"] += process.share or 0
+        figures["requests_waiting"] += holding.kind == "waiting"
     return users
