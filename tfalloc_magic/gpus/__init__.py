@@ -2,14 +2,13 @@
 
     sampler        the way in: takes a snapshot, made of the classes of `model`
     hardware       the figures: from `nvml` (through `nvml_proxy` while this process is suspended),
-                   and from `cuda_devices` where NVML lacks them
+                   and from `cuda` where NVML lacks them
     owners         a name for each pid, from `processes`, `notebooks` and `registry`
-    neighbours     the processes of other containers
     registry       the table that all users' processes share, carried by `sockets`
     reservations   the part of it that reaches every container, carried by `locks`
     room, turns    how much is neither used nor reserved, and who gets that next
     idleness       since when each process has been idle
     families       which processes come under one share, and whether they exceed it
 
-`cuda`, `pools` and `checkpoint` stand apart: they call the CUDA driver about one process.
+`pools`, `checkpoint` and most of `cuda` stand apart: they call the CUDA driver about one process.
 """

@@ -1,10 +1,11 @@
 """Reads the GPUs' figures. They come from NVML; CUDA and the host fill in what NVML cannot tell."""
 
 from dataclasses import replace
+from typing import Any
 
 import psutil
 
-from tfalloc_magic.gpus import cuda_devices, nvml
+from tfalloc_magic.gpus import cuda, nvml
 from tfalloc_magic.gpus.model import Card, Snapshot
 from tfalloc_magic.gpus.nvml_proxy import proxy
 
@@ -33,7 +34,7 @@ def _cards_without_nvml(error: str | None) -> tuple[Card, ...]:
             compute_capability=(device.major, device.minor),
             unknown=dict.fromkeys(_FROM_NVML, str(reason).rstrip(".")),
         )
-        for index, device in enumerate(cuda_devices.devices())
+        for index, device in enumerate(cuda.devices())
     )
 
 
@@ -41,18 +42,12 @@ def _with_sizes(card: Card) -> Card:
     """Returns the GPU with CUDA's figure for its size, if NVML has given none."""
     if card.total is not None or card.error:
         return card
-    device = next((each for each in cuda_devices.devices() if each.uuid == card.uuid), None)
+    device = next((each for each in cuda.devices() if each.uuid == card.uuid), None)
     if device is None or not device.total:
         return card
-    sizes = {"total": device.total}
+    sizes: dict[str, Any] = {"total": device.total}
     if device.integrated:  # What the host could give to a program, it can give to the GPU.
         free = min(psutil.virtual_memory().available, device.total)
         sizes |= {"used": device.total - free, "free": free}
-    return replace(
-        card,
-        total=device.total,
-        used=sizes.get("used"),
-        free=sizes.get("free"),
-        integrated=device.integrated,
-        unknown={name: why for name, why in card.unknown.items() if name not in sizes},
-    )
+    unknown = {name: why for name, why in card.unknown.items() if name not in sizes}
+    return replace(card, **sizes, integrated=device.integrated, unknown=unknown)

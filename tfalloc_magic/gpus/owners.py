@@ -1,4 +1,7 @@
-"""Gives each pid a name: its user, its notebook, its role and its share."""
+"""Gives each pid a name: its user, its notebook, its role and its share.
+
+Of a *neighbour*, a process in another container, only what its reservations say is known.
+"""
 
 import socket
 from collections import Counter
@@ -7,10 +10,11 @@ from dataclasses import replace
 
 import psutil
 
-from tfalloc_magic.gpus import neighbours, notebooks, registry, sockets, turns
+from tfalloc_magic.gpus import notebooks, registry, sockets, turns
 from tfalloc_magic.gpus.model import Card, Host, Process, SlurmWorker
 from tfalloc_magic.gpus.processes import ProcessInfo, ProcessTable
 from tfalloc_magic.gpus.reservations import Reservation
+from tfalloc_magic.gpus.room import Who
 from tfalloc_magic.system import procfs
 
 # Why nothing is known about the owner of a pid, by the fields of `Process` that stay empty.
@@ -18,6 +22,7 @@ _HIDDEN = dict.fromkeys(
     ("user", "command", "notebook", "started"),
     "the process is in another container, or hidden from this user",
 )
+_NEXT_DOOR = dict.fromkeys(("command", "notebook", "started"), "it is in another container")
 
 
 def _hidden(process: Process) -> Process:
@@ -55,21 +60,16 @@ class Owners:
         self._labels = {label.pid: label for label in registry.read(registry.Label, self._names)}
         self._queue = turns.Queue(cards, reserved)
         self._entries = {(r.process, r.ticket, r.uuid): r for r in reserved if r.state == "waiting"}
-        self._keys = {r.process: neighbours.process_of(r).key for r in reserved}
+        self._keys = {r.process: _process_of(r).key for r in reserved}
         self._next_door = [entry for entry in reserved if entry.container]
-        reservations = [entry for entry in reserved if not entry.container]
-        self._reservations: dict[tuple[str, str], list[Reservation]] = {}
-        for entry in sorted(reservations, key=lambda entry: entry.ticket):
-            self._reservations.setdefault((entry.uuid, entry.state), []).append(entry)
-        self._posted = {entry.pid for entry in reservations} | set(self._labels)
-        self._suspended = {entry.pid for entry in reservations if entry.state == "suspended"}
-        self._yielding = {entry.pid for entry in reservations if entry.state == "yielding"}
+        self._here = sorted((r for r in reserved if not r.container), key=lambda r: r.ticket)
+        self._suspended = {entry.pid for entry in self._here if entry.state == "suspended"}
+        self._yielding = {entry.pid for entry in self._here if entry.state == "yielding"}
 
     def name_card(self, card: Card) -> Card:
         """Returns the GPU with its processes named, and with those that will come to it."""
-        granted = self._reservations.get((card.uuid, "granted"), [])
-        queued = self._reservations.get((card.uuid, "waiting"), [])
-        suspended = self._reservations.get((card.uuid, "suspended"), [])
+        here = [entry for entry in self._here if entry.uuid == card.uuid]
+        granted = [entry for entry in here if entry.state == "granted"]
         # Until its worker has started, a worker's reservation has the kernel's pid.
         starting = [entry for entry in granted if entry.pid == entry.owner]
         shares: Counter[int] = Counter()
@@ -89,8 +89,8 @@ class Owners:
         unused += [(entry.pid, entry.size) for entry in starting]
         reserved = [(pid, size) for pid, size in unused if size > 0]
         # A process on its way out or back has two entries for a moment: it is listed only once.
-        listed = present | {pid for pid, _ in reserved} | {entry.pid for entry in queued}
-        resting = {entry.pid: entry.size for entry in suspended if entry.pid not in listed}
+        listed = present | dict(reserved).keys() | {r.pid for r in here if r.state == "waiting"}
+        resting = {r.pid: r.size for r in here if r.state == "suspended" and r.pid not in listed}
         card = replace(
             card,
             processes=processes,
@@ -99,7 +99,7 @@ class Owners:
             suspended=self._name_absent(resting.items()),
             room=max(0, self._queue.rooms[card.uuid]) if card.uuid in self._queue.rooms else None,
         )
-        return neighbours.add_to(card, self._next_door)
+        return _add_neighbours(card, self._next_door)
 
     def _waiters(self, card: Card) -> Iterator[Process]:
         """Yields those that wait for a GPU, in the order in which they will be served."""
@@ -107,7 +107,7 @@ class Owners:
         for place, request in enumerate(requests, 1):
             entry = self._entries[request.entry.process, request.entry.ticket, card.uuid]
             (process,) = (
-                [neighbours.process_of(entry)]
+                [_process_of(entry)]
                 if entry.container
                 else self._name_absent([(entry.pid, entry.size)])
             )
@@ -162,7 +162,8 @@ class Owners:
         """
         uses_driver = self._table.uses_driver(pid)
         if uses_driver is None:  # We may not look into another user's process.
-            return procfs.in_host_namespace() or pid in self._posted
+            has_posted = pid in self._labels or any(entry.pid == pid for entry in self._here)
+            return has_posted or procfs.in_host_namespace()
         return uses_driver
 
     def _is_kernel(self, info: ProcessInfo) -> bool:
@@ -265,3 +266,70 @@ class Owners:
             stuck=(process.pid, "stuck") in self._noted,
             lost=is_lost,
         )
+
+
+# Neighbours
+
+
+def _process_of(entry: Reservation) -> Process:
+    """Returns all that a reservation says about its process."""
+    return Process(
+        entry.pid,
+        None,
+        entry.user,
+        share=entry.size if entry.state in ("granted", "waiting", "suspended") else None,
+        unknown=_NEXT_DOOR,
+        container=f"{entry.container:05x}" if entry.container else None,
+    )
+
+
+def _add_neighbours(card: Card, entries: Sequence[Reservation]) -> Card:
+    """Returns the GPU with what these entries of other containers hold, reserve or will need.
+
+    The driver may list such a process under another pid, or not at all. The queue is left alone.
+    """
+    here = [r for r in entries if r.uuid == card.uuid and r.state != "waiting"]
+    idle = {r.process: r.ticket / 1e6 for r in here if r.state == "yielding"}
+    # One entry speaks for each process: its reservation, if it has one.
+    ranked = sorted(here, key=lambda r: (r.state == "granted", r.state == "suspended", r.size))
+    speakers = {r.process: r for r in ranked}
+    lent, lent_in_use = Counter[Who](), Counter[Who]()
+    for r in speakers.values():
+        if r.owner and r.state == "granted":
+            lent[r.lender] += r.size
+            lent_in_use[r.lender] += r.used
+    queued = {process.key for process in card.waiting}
+    listed, unattributed = list(card.processes), card.unattributed or 0
+    holding, reserved, suspended = [], [], []
+    for who, entry in sorted(speakers.items(), key=lambda item: -item[1].used):
+        process = replace(_process_of(entry), gives_way=who in idle, idle_since=idle.get(who))
+        used = max(0, entry.used - lent_in_use[who])
+        if twin := _twin(listed, entry.pid, used, unattributed):
+            listed.remove(twin)
+            is_seen = twin.started is not None  # From the host, which then knows more.
+            seen = replace(twin, user=entry.user, share=process.share, gives_way=who in idle)
+            holding.append(seen if is_seen else replace(process, memory=twin.memory))
+        elif memory := min(used, unattributed):
+            unattributed -= memory
+            holding.append(replace(process, memory=memory))
+        elif entry.state == "granted" and entry.size > lent[who]:
+            reserved.append(replace(process, share=entry.size - lent[who]))
+        elif entry.state == "suspended" and process.key not in queued:
+            suspended.append(replace(process, suspended=True))
+    return replace(
+        card,
+        processes=tuple(sorted([*listed, *holding], key=lambda process: -(process.memory or 0))),
+        reserved=(*card.reserved, *reserved),
+        suspended=(*card.suspended, *suspended),
+    )
+
+
+def _twin(listed: list[Process], pid: int, used: int, unattributed: int) -> Process | None:
+    """Returns the listed process that is most likely the one with the neighbour's pid and use."""
+    alike = [
+        process
+        for process in listed
+        if used
+        and (procfs.inner_pid(process.pid) == pid if process.started else used > unattributed)
+    ]
+    return min(alike, key=lambda process: abs((process.memory or 0) - used), default=None)

@@ -170,8 +170,8 @@ class Queue:
 
         Those that have been idle for longest are asked first, and no more of them than it takes.
         """
-        offers = sorted((r for r in self._reservations if r.state == "yielding"), key=_ticket)
-        idle = list(dict.fromkeys(r.process for r in offers))
+        offers = [r for r in self._reservations if r.state == "yielding"]
+        idle = list(dict.fromkeys(r.process for r in sorted(offers, key=lambda r: r.ticket)))
         gone: list[Who] = []
         for request in self.requests if idle else ():
             leaving = [who for who in idle if who not in (request.entry.process, *gone)]
@@ -191,10 +191,6 @@ class Queue:
                 short -= size
         ahead = self.requests[: self.requests.index(request)]
         return found or [other.entry.process for other in ahead if uuid in other.needs]
-
-
-def _ticket(entry: Reservation) -> int:
-    return entry.ticket
 
 
 def _in_order(reservations: Sequence[Reservation], own: Request | None) -> list[Request]:

@@ -16,9 +16,8 @@ def read_machine(*, owners: bool = False, twice: bool = False) -> Machine:
     """
     snapshot, entries = reservations.survey(twice=twice)
     if owners:
-        from tfalloc_magic.gpus import (
-            sampler,  # Late, since gpu=none needs neither NVML nor psutil.
-        )
+        # Late, since gpu=none needs neither NVML nor psutil.
+        from tfalloc_magic.gpus import sampler
 
         snapshot = sampler.snapshot()
     return Machine(snapshot, given_mask(), entries, Asker(os.getpid()))
