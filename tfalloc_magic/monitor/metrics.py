@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
-from tfalloc_magic.gpus.model import Card, Snapshot
+from tfalloc_magic.gpus.model import Snapshot
 from tfalloc_magic.monitor.view_model import Place, View
 from tfalloc_magic.system.units import printable
 
@@ -35,8 +35,11 @@ class Metrics:
         """Yields each family. A figure that the driver does not give has no sample."""
         if self.snapshot is None:
             return
-        places = View(self.snapshot).places
-        cards = [(_labels(p.card), p.card, _by_user(p)) for p in places if p.card]
+        cards = [  # A GPU's first label is as `gpu=` names it, by nvidia-smi's number.
+            ([place.label.removeprefix("GPU "), printable(card.uuid)], card, _by_user(place))
+            for place in View(self.snapshot).places
+            if (card := place.card)
+        ]
         for name, text in _BY_GPU.items():
             family = GaugeMetricFamily(f"tfalloc_gpu_{name}_bytes", text, labels=["gpu", "uuid"])
             for labels, card, _ in cards:
@@ -53,12 +56,6 @@ class Metrics:
     def text(self) -> bytes:
         """Returns the series in Prometheus's text format."""
         return generate_latest(self)
-
-
-def _labels(card: Card) -> list[str]:
-    """Returns the GPU as `gpu=` names it, by nvidia-smi's number, and its UUID."""
-    slice_ = "" if card.mig_index is None else f":{card.mig_index}"
-    return [f"{card.index}{slice_}", printable(card.uuid)]
 
 
 def _by_user(place: Place) -> dict[str, Counter[str]]:

@@ -37,9 +37,6 @@ def status(watch: bool, as_json: bool, by_user: bool = False) -> int:
     console = Console(width=None if sys.stdout.isatty() else 160, highlight=False)
     data = view_model.by_user if by_user else view_model.document
 
-    def draw(sample: Snapshot) -> Group:
-        return render_users(View(sample)) if by_user else render(View(sample), console)
-
     try:
         if as_json:
             for sample in samples(watch):
@@ -47,14 +44,11 @@ def status(watch: bool, as_json: bool, by_user: bool = False) -> int:
         elif watch and console.is_terminal and not console.is_dumb_terminal:
             with Live(console=console, screen=True, auto_refresh=False) as live:
                 for sample in samples(watch):
-                    live.update(draw(sample), refresh=True)
+                    live.update(render(View(sample), console, by_user), refresh=True)
         else:
             for sample in samples(watch):
-                with console.capture() as capture:
-                    console.print(draw(sample))
-                # Rich pads each line to the console's width.
-                lines = [line.rstrip() for line in capture.get().splitlines()]
-                print("\n".join(lines), end="\n\n" if watch else "\n", flush=True)
+                text = plain(View(sample), by_user, console)
+                print(text, end="\n\n" if watch else "\n", flush=True)
     except BrokenPipeError:  # As in `tfalloc status --watch | head`. Python flushes again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
@@ -83,8 +77,10 @@ _MIN_COMMAND_WIDTH = 20
 _MIN_OWNER_WIDTH = 20
 
 
-def render(view: View, console: Console) -> Group:
-    """Returns the bars, the table, its notes and the notices, fitted to the console."""
+def render(view: View, console: Console, by_user: bool = False) -> Group:
+    """Returns the bars, the table, its notes and the notices, or else each user's totals."""
+    if by_user:
+        return render_users(view)
     blocks: list[Text | Table] = []
     label_width = max((len(place.label) for place in view.places), default=0)
     for place in view.places:
@@ -123,23 +119,21 @@ def render_users(view: View) -> Group:
             wording.places(user.gpus),
         ]
         table.add_row(*map(Text, cells))
-    rest = [
-        Text(f"{place.label}: {wording.size(place.unattributed)} {place.remainder}", "dim")
-        for place in view.places
-        if place.lists_unattributed
-    ]
+    rest = [Text(line, "dim") for line in view.remainders()]
     rest += [Text(f"{p.label}: {p.error}", "red") for p in view.places if p.error]
     rest += [Text(notice, "yellow") for notice in view.notices]
     first = table if table.rows else Text(wording.nobody(view.snapshot), "dim")
     return Group(first, *([Text(), *rest] if rest else []))
 
 
-def plain(view: View, by_user: bool = False) -> str:
-    """Returns `render` or `render_users` without colours, for a notebook's text/plain output."""
-    text = io.StringIO()
-    console = Console(file=text, width=100, color_system=None, force_jupyter=False)
-    console.print(render_users(view) if by_user else render(view, console))
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+def plain(view: View, by_user: bool = False, console: Console | None = None) -> str:
+    """Returns `render` as text. With no console it has no colours, for a notebook's text/plain."""
+    if console is None:
+        console = Console(file=io.StringIO(), width=100, color_system=None, force_jupyter=False)
+    with console.capture() as capture:
+        console.print(render(view, console, by_user))
+    # Rich pads each line to the console's width.
+    return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
 def _bar(place: Place, console: Console) -> Text:

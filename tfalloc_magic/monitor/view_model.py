@@ -190,6 +190,11 @@ class View:
         """Returns the name of a process's owner, which no other notebook has."""
         return self.names.get(wording.notebook(process) or "") or wording.owner(process)
 
+    def remainders(self) -> list[str]:
+        """Returns a line for each GPU that has noteworthy memory for which nobody accounts."""
+        places = [place for place in self.places if place.lists_unattributed]
+        return [f"{p.label}: {wording.size(p.unattributed)} {p.remainder}" for p in places]
+
     def by_owner(self) -> dict[str, list[Holding]]:
         """Returns the holdings of each notebook or other program, by a key that stays the same."""
         owners: dict[str, list[Holding]] = {}

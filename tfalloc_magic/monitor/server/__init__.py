@@ -2,8 +2,7 @@
 
 routes              the handlers, and the sample that all clients share
 kernels             this server's kernels: their hash seeds, and when each last ran a cell
-sidebar             what the sidebar draws
-buttons             which buttons it offers, and what they promise
+sidebar             what the sidebar draws, which buttons it offers, and what they promise
 confirmations       the dialog that comes before a button acts
 actions             what each button does
 suspend_in_kernel   the script that Suspend and Resume run in a kernel

@@ -17,9 +17,9 @@ from tfalloc_magic.gpus import registry
 from tfalloc_magic.gpus.model import Process
 from tfalloc_magic.gpus.processes import ProcessTable
 from tfalloc_magic.monitor import wording
-from tfalloc_magic.monitor.server import actions, buttons
-from tfalloc_magic.monitor.server.buttons import Button, button
+from tfalloc_magic.monitor.server import actions
 from tfalloc_magic.monitor.server.kernels import Kernel
+from tfalloc_magic.monitor.server.sidebar import Button, button, is_releasable, suspend_button
 from tfalloc_magic.monitor.view_model import Holding, View
 from tfalloc_magic.monitor.wording import WORKERS
 from tfalloc_magic.system import procfs
@@ -140,7 +140,7 @@ def _runs_code(holding: Holding) -> bool:
 
 
 def _offer_suspend(subject: Subject) -> list[Button]:
-    offer = subject.kernel and buttons.suspend(subject.siblings, subject.kernel, subject.view)
+    offer = subject.kernel and suspend_button(subject.siblings, subject.kernel, subject.view)
     return [offer] if offer else []
 
 
@@ -223,7 +223,7 @@ def _stop(subject: Subject) -> _Dialog:
     if _runs_code(subject.holding):
         return "Stop this worker?", paragraphs, _offer_interrupt(process, runs_cell=bool(is_that))
     gentler = _offer_suspend(subject) if subject.holding.kind == "held" else []
-    if buttons.is_releasable(subject.holding):
+    if is_releasable(subject.holding):
         gentler.append(button("release", process, "Release brings its values back first."))
     return "Stop this worker?", paragraphs, gentler
 

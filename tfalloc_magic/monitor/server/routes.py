@@ -122,6 +122,12 @@ _ACTIONS = {
 }
 
 
+def _acts_on_kernels(post: Callable[..., Any]) -> Callable[..., Any]:
+    """Asks for the rights that every POST needs: ours, and that to interrupt a kernel."""
+    may_write: Any = authorized(action="write", resource="kernels")
+    return web.authenticated(authorized(may_write(post)))
+
+
 class _Handler(APIHandler):
     """What the handlers share."""
 
@@ -193,11 +199,9 @@ class MetricsHandler(PrometheusMetricsHandler):
 
 
 class ActionHandler(_Handler):
-    """The handler of a POST that acts on a process. It needs the right to interrupt a kernel."""
+    """The handler of a POST that acts on a process."""
 
-    @web.authenticated
-    @authorized
-    @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
+    @_acts_on_kernels
     async def post(self, name: str) -> None:
         pid, started = _parse_body(self.request.body)
         await asyncio.to_thread(_ACTIONS[name], pid, started, self._kernels())
@@ -213,9 +217,7 @@ class ActionHandler(_Handler):
 class PreviewHandler(_Handler):
     """The handler of POST preview, which says what an action would end, and does nothing."""
 
-    @web.authenticated
-    @authorized
-    @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
+    @_acts_on_kernels
     async def post(self) -> None:
         pid, started = _parse_body(self.request.body)
         if (action := json.loads(self.request.body).get("action")) not in confirmations.ACTIONS:
@@ -237,9 +239,7 @@ class VariablesHandler(_Handler):
 
     _track_activity = False
 
-    @web.authenticated
-    @authorized
-    @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
+    @_acts_on_kernels
     async def post(self) -> None:
         kernel, _ = await self._named_kernel()
         ask = partial(actions.ask, kernel, "variables", timeout=actions.SLOW_ANSWER_SECONDS)
@@ -250,9 +250,7 @@ class VariablesHandler(_Handler):
 class MemoryHandler(_Handler):
     """The handler of trim, suspend and resume, which run code in a kernel and need that right."""
 
-    @web.authenticated
-    @authorized
-    @authorized(action="write", resource="kernels")  # type: ignore[untyped-decorator]
+    @_acts_on_kernels
     @authorized(action="execute", resource="kernels")  # type: ignore[untyped-decorator]
     async def post(self, name: str) -> None:
         kernel, manager = await self._named_kernel()
