@@ -330,7 +330,7 @@ launcher = _one_of(local=("here",), slurm=())
 def cap(text: str) -> str:
     """Reads whom a share binds."""
     if re.match(r"[\d.]", _folded(text)):
-        raise ValueError("cap says whom the share binds. Give its size as mem=4GB or frac=0.5.")
+        raise ValueError("cap says whom the share binds. Give its size as mem=4GB or frac=0.5")
     return _one_of(all=(), tensorflow=("tf",))(text)
 
 
