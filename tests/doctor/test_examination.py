@@ -16,6 +16,10 @@ sysconfig = Names(get_build_info=lambda: {"cuda_version": %r})
 test = Names(is_built_with_cuda=lambda: %r)
 config = Names(list_physical_devices=lambda kind: [])
 """
+TORCH = """
+from types import SimpleNamespace as Names
+__version__, version, cuda = "2.0", Names(cuda=%r), Names(is_available=bool)
+"""
 
 
 @pytest.fixture
@@ -79,6 +83,21 @@ def test_masks(doctor, new_machine, mask, finding):
 )
 def test_builds(doctor, new_machine, package, finding):
     assert finding in doctor(new_machine().env, package=package)
+
+
+@pytest.mark.parametrize(
+    ("source", "finding"),
+    [
+        ("import os; os.kill(os.getpid(), 4)", "(Illegal instruction) while importing PyTorch"),
+        ("", "torch.py, which is not PyTorch"),
+        (TORCH % "13.0", "PyTorch is built for CUDA 13, and the driver supports only up to 12.5"),
+        (TORCH % "12.1", "PyTorch finds no GPU"),
+    ],
+    ids=["crash", "impostor", "cuda", "blind"],
+)
+def test_another_framework_is_examined_alike(doctor, new_machine, tmp_path, source, finding):
+    (tmp_path / "torch.py").write_text(source)
+    assert finding in doctor(new_machine().env, package="")
 
 
 def test_a_hang_is_bounded(doctor, new_machine):

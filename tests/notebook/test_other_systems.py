@@ -44,6 +44,7 @@ def test_cells_run_in_the_kernel_with_no_further_notice(kernel):
     assert kernel.fails("%%tf_isolated\n1 / 0").reply["ename"] == "ZeroDivisionError"
     assert "frac" in kernel.fails("%tfalloc farc=0.5").error
     assert "RTX" in kernel.ok("%tfalloc").text and kernel.ok("%tfalloc monitor").displays
+    assert json.loads(kernel.ok("%tfalloc status --json").stdout)["cards"][0]["name"] == "RTX"
     assert "RTX" in kernel.ok("import tfalloc_magic as t; t.allocate(0, 0.5); t.current()").stdout
     assert kernel.ok("%reload_ext tfalloc_magic").stderr == ""
 
