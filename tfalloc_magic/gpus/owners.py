@@ -253,7 +253,7 @@ class Owners:
             role=role,
             kernel=server_kernel or nearest_kernel or claimed,
             cell=(label.cell or None) if label else None,
-            share=None if is_lost else share,  # It will never resume.
+            share=None if is_lost else share,  # A lost process will never resume.
             release_at=(label.release_at or None) if label else None,
             waiting_for=_awaited_work(label, info),
             host_memory=info.resident_memory(),

@@ -285,7 +285,10 @@ def _measure(snapshot: Snapshot, entries: Sequence[Reservation]) -> _Uses:
 
 
 def _is_listed_by_own_pid(pid: int) -> bool:
-    """In a container the driver may list the host's pids, which here belong to other processes."""
+    """Returns whether a pid in the driver's list means the process that has this pid here.
+
+    In a container the driver may list the host's pids, which here belong to other processes.
+    """
     stat = procfs.stat(pid)
     return procfs.in_host_namespace() or bool(stat and _maps_driver(pid, stat.start_time))
 

@@ -140,7 +140,7 @@ class Queue:
         for other in self.requests[:position]:
             needs = self._within_reach(other)
             fitting = [uuid for uuid, need in needs.items() if need <= limits.get(uuid, need)]
-            if len(fitting) >= other.entry.gpus:  # It is about to take its turn.
+            if len(fitting) >= other.entry.gpus:  # The other is about to take its turn.
                 for uuid in sorted(fitting, key=lambda u: -limits.get(u, 0))[: other.entry.gpus]:
                     if uuid in rooms:
                         rooms[uuid] -= needs[uuid]

@@ -250,7 +250,7 @@ class ShareRequest:
         return all(g.reserve <= rooms[g.uuid].size for g in plan.grants if g.uuid in rooms)
 
     def _ask(self, machine: Machine, sizes: dict[str, int], gpus: int) -> dict[str, int]:
-        """Notes that it wants these bytes on so many of these GPUs. Returns what it has of them."""
+        """Asks for these bytes on so many of these GPUs. Returns what needs no new room."""
         has = dict.fromkeys(sizes, 0)
         for card in machine.snapshot.cards:
             if card.uuid in sizes and card.free is not None:

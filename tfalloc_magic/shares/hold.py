@@ -48,7 +48,7 @@ class Hold:
         self.is_reserved_elsewhere = False
         """Whether the process that started this one has reserved the share for good."""
         self.positions: list[int] | None = None
-        """CUDA's number for each of the plan's GPUs, if it listed them before the plan was made."""
+        """CUDA's number for each of the plan's GPUs, if CUDA listed them before the plan."""
         self.settings: Settings | None = None
         """What to claim with. None if there is no share, or if another process has claimed it."""
         self._claim: Claim | None = None
@@ -88,7 +88,7 @@ class Hold:
 
     def defer(self, settings: Settings | None) -> None:
         """Drops the plan. With settings, it claims again once a framework needs a GPU."""
-        self._listed_uuids()  # This is the last chance, since the mask is about to change.
+        self._listed_uuids()  # The list may have to be read from the mask, which now changes.
         self._replace_claim(None)
         self.plan, self.positions, self.settings = None, None, settings
         environment.set_mask(None, pinned=False)
@@ -222,7 +222,7 @@ class Hold:
         pairs = zip(plan.grants, self.plan.grants, strict=True)
         if plan.share and not (is_reserved and all(a.reserve <= b.reserve for a, b in pairs)):
             return self._request(self._on_same_gpus(settings), on_wait, own_use=self._own_use())
-        # It needs no more room than it has, and so need not queue.
+        # The new share needs no more room than the old, so there is no queueing.
         sizes = [(grant.uuid, grant.reserve) for grant in plan.grants if grant.share]
         return Claim(
             plan, [Reservation(os.getpid(), *size, owner=self._lender()) for size in sizes]
@@ -263,7 +263,7 @@ class Hold:
         if set(others) - with_own_share - {pid}:
             self._replace_claim(None)
         elif self.is_reserved_elsewhere or reserved >= needs.keys():
-            # It needs no new room. The entry only keeps our use from being counted twice.
+            # No new room is needed. The entry only keeps our use from being counted twice.
             self.replace_reservations([Reservation(pid, *n, owner=holder) for n in needs.items()])
         else:
             self._replace_claim(None)
@@ -286,7 +286,7 @@ class Hold:
         return claim.reservations() if claim else []
 
     def replace_reservations(self, entries: list[Reservation]) -> None:
-        """Keeps these in place of those: none while it is suspended, and its share afterwards."""
+        """Keeps these reservations in place of the present ones. A suspended process has none."""
         from tfalloc_magic.shares.claims import Claim
 
         self._replace_claim(Claim(self.plan or Plan(), entries) if entries else None)

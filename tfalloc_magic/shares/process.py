@@ -212,7 +212,7 @@ class ProcessShare:
         in_force = asked.over(self._base()).settled()
         wanted, is_local = _for_this_process(in_force), in_force.on != "slurm"
         late = self._too_late(wanted, resizes_for=given.given() if is_local else None)
-        # This asks even after the start, because it raises for a GPU that does not exist.
+        # `can_reach` runs even after the start, because it raises for a GPU that does not exist.
         is_beyond = _concerns_gpus(given) and wanted.given() and not self.hold.can_reach(wanted)
         if is_beyond and not has_started():
             late += dict.fromkeys(["gpu", *self._changed(wanted, *_SHARE)])
@@ -431,7 +431,7 @@ def _concerns_gpus(settings: Settings) -> bool:
 
 def _for_this_process(settings: Settings) -> Settings:
     """Returns those of the settings that act on this process."""
-    if settings.on == "slurm":  # They describe a node.
+    if settings.on == "slurm":  # Then the settings describe a node.
         return Settings()
     # `suspend` counts, since without a plan TensorFlow takes more than host memory can hold.
     return _with_site(settings.pick([*Scope.PROCESS.keys, "suspend"]))

@@ -28,7 +28,7 @@ _SA_SIGINFO = 4  # It leaves the fault's address on the stack, where the guardia
 _libc = ctypes.CDLL(None)
 _SLEEP = ctypes.cast(_libc.sleep, ctypes.c_void_p).value
 _faulthandler: dict[str, Any] = {}
-"""Its own functions, while ours stand in for them."""
+"""The functions of `faulthandler`, while ours stand in for them."""
 _previous: list[ctypes.Array[ctypes.c_char]] = []
 _postponed: list[tuple[str, Any, Any]] = []
 _callbacks: list[object] = []
@@ -54,7 +54,7 @@ def install(on_abandon: Callable[[], object]) -> None:
             _set_handler(number, handler)
     if not _is_installed():
         _previous[:] = [_set_handler(signal.SIGSEGV, _SLEEP)]
-    if not _faulthandler:  # It would replace the guard, which cannot be missed even for a moment.
+    if not _faulthandler:  # `enable` would replace the guard, which must never be absent.
         stand_ins = {name: partial(_postpone, name) for name in ("enable", "disable")}
         for name, stand_in in {**stand_ins, "is_enabled": _will_be_enabled}.items():
             _faulthandler[name] = vars(faulthandler)[name]

@@ -131,7 +131,7 @@ class GuardianLink:
     """
 
     python = sys.executable
-    """The helpers' interpreter. One that lacks NVML's bindings is lent its server's or kernel's."""
+    """The helpers' interpreter: the server's or kernel's, if this one may lack NVML's bindings."""
 
     def __init__(self, lock: threading.Condition, handle: Callable[[Report, Report], None]) -> None:
         self.order, self.report = Order(), Report()

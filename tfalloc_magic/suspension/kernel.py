@@ -28,7 +28,7 @@ _EXIT_PATIENCE = 10
 """Seconds for the exit handlers of a suspended process. One may be waiting for the GPU."""
 
 kept_worker: Callable[[Literal["suspend", "resume"]], Any] = lambda action: None  # noqa: E731
-"""Does the same to the kept worker, which returns its line, or whether it has resumed."""
+"""Suspends the kept worker and returns its line, or resumes it and returns whether it has."""
 
 
 def _attach() -> None:
@@ -54,7 +54,7 @@ def suspend_now() -> str:
     _attach()
     line = kept_worker("suspend")
     if line and policy.suspender.is_on_gpu and not cuda.has_context():
-        this_process.hold.replace_reservations([])  # They were for the worker.
+        this_process.hold.replace_reservations([])  # The reservations were for the worker.
         return str(line)
     return "\n".join(filter(None, [line, policy.suspend()]))
 

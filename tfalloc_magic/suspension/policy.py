@@ -53,7 +53,7 @@ class Policy:
         self._worked_at = self._suspended_at = self._asked_at = self._surveyed_at = 0.0
         self._stays_until = 0.0
         self._is_in_request = False
-        """Unlike the tracker's, it lasts until the report of a stuck cell's restore has come."""
+        """Whether a request runs, or has ended and the report of its restore is yet to come."""
         self._cpu_times: dict[int, int] = {}
         self._returns = self._thread_count = 0
         self._held: dict[str, int] = {}

@@ -68,11 +68,11 @@ def why_not_now(size: int) -> str | None:
 
 
 def _uses_nccl() -> bool:
-    """The library itself is no sign, since PyTorch and JAX load it whether or not it is used."""
+    """Returns whether NCCL is in use. Its library is no sign: PyTorch and JAX always load it."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return bool(distributed.get_backend() != "gloo")
-    # Each of its communicators binds a socket.
+    # Each of NCCL's communicators binds a socket.
     if inodes := re.findall(rb" (\d+) \S*nccl-socket-", procfs.read("self", "net/unix")):
         with suppress(OSError):
             files = {Path(os.path.realpath(fd)).name for fd in Path("/proc/self/fd").iterdir()}

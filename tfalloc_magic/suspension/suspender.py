@@ -120,7 +120,7 @@ class Suspender:
             self.await_answer()
 
     def _give_up(self) -> None:
-        """The share goes first, so that the next process need not wait for the checkpoint."""
+        """Gives up the share before the checkpoint, so that the next process need not wait."""
         this_process.can_resize()  # `%tfalloc` asks this, and the first answer needs the driver.
         self._given_up_at = time.time()
         this_process.hold.replace_reservations([])

@@ -70,7 +70,7 @@ def why_not(uuids: Collection[str]) -> Refusal | None:
 def _try_on(uuid: str) -> str | None:
     """Returns what has failed, "" if nothing has, or None if the trial could not be made."""
     try:
-        # It looks once, since it is not worth queueing for.
+        # The request looks for room once, since a trial is not worth queueing for.
         request = replace(turns.room(os.getpid(), 0, {}, {uuid: GIB}, 0), skips_queue=True)
         claim = request.wait(lambda text: None, cancelled=map(bool, count()).__next__)
     except (ShareError, KeyboardInterrupt):

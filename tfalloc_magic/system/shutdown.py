@@ -67,7 +67,7 @@ def run_exit_handlers() -> None:
     """Does what Python does at exit for files, logs and `atexit`."""
     global _begun
     _begun = True
-    # This one would wait for the processes of an idle pool, which end with the worker anyway.
+    # Multiprocessing's handler would wait for an idle pool, which ends with the worker anyway.
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         atexit.unregister(multiprocessing._exit_function)
     if atexit._ncallbacks():
@@ -81,7 +81,7 @@ def run_exit_handlers() -> None:
             _call("flush", writers)  # What wraps them, and then what they wrap.
             _call("close", archives)
             _call("flush", writers)
-    if multiprocessing:  # The rest of that handler, which frees named semaphores in /dev/shm.
+    if multiprocessing:  # The rest of its handler, which frees named semaphores in /dev/shm.
         multiprocessing._run_finalizers(0)
 
 
@@ -97,13 +97,13 @@ def _call(method: str, writers: list[object]) -> None:
 
 
 def _find_writers() -> list[object]:
-    """Returns the writers. The template's objects are frozen, so it sees only our own."""
+    """Returns the writers. The template's objects are frozen, so only the worker's are seen."""
     kinds: dict[type, bool] = {}
     writers = []
     for candidate in gc.get_objects():
         kind = type(candidate)
         if kind not in kinds:
-            # One that was transferred and was not used here would open a file for nothing.
+            # A writer that was transferred and not used here would open a file for nothing.
             kinds[kind] = _is_writer(kind) and PENDING_CLASS not in vars(kind)
         if kinds[kind]:
             writers.append(candidate)

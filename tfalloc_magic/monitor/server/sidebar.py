@@ -334,7 +334,7 @@ def _give_up(holdings: list[Holding]) -> Button | None:
 
 
 def _interrupt(holdings: list[Holding], kernel: Kernel) -> Button | None:
-    """Until its worker has started, a worker's place in the queue is the kernel's too."""
+    """Returns the button for a kernel that queues, for itself or for a worker yet to start."""
     queued = (h.process for h in holdings if h.kind in ("reserved", "waiting"))
     process = next((p for p in queued if p.role == "kernel" and not p.stuck), None)
     if not (process and kernel.state == "busy" and kernel.takes_sigint):
