@@ -20,6 +20,8 @@ from tfalloc_magic.system.units import MIB, format_size, printable
 
 TRACEBACK = "the last traceback"
 _HISTORY = re.compile(r"_{1,3}|_\d+|_oh|Out|__\w+__")
+_LEAST = MIB // 2
+"""Fewer bytes would show as 0 MiB."""
 
 
 class Holder(NamedTuple):
@@ -51,23 +53,22 @@ def _gateways() -> dict[int, Any]:
     return {id(one): one for one in gateways}
 
 
-def _walk(roots: dict[str, Any], skipped: Container[int]) -> Iterator[tuple[str, Any, str]]:
-    """Yields each root's name with what it reaches, and the name of the first root to reach that.
+def _walk(roots: dict[str, Any], skipped: Container[int]) -> Iterator[tuple[str, Any, int]]:
+    """Yields each root's name with what it reaches, and the id of what refers to that, or else 0.
 
     The nearest come first, and only the first root to reach an object goes on into it.
     """
-    first: dict[int, str] = {}
-    pending, kept = deque(roots.items()), []
+    entered: dict[int, Any] = {}  # It keeps them, so that no id is used again.
+    pending = deque((name, value, 0) for name, value in roots.items())
     while pending:
-        name, value = pending.popleft()
+        name, value, _ = step = pending.popleft()
         if id(value) in skipped or issubclass(type(value), ModuleType):
             continue
-        is_new = id(value) not in first
-        yield name, value, first.setdefault(id(value), name)
-        if is_new and not _is_librarys(value):
-            kept.append(value)  # So that no id is used again.
+        yield step
+        if (key := id(value)) not in entered and not _is_librarys(value):
+            entered[key] = value
             # Numbers, strings, NumPy's arrays and tuples of those are untracked. No tensor is.
-            pending.extend((name, v) for v in filter(gc.is_tracked, gc.get_referents(value)))
+            pending.extend((name, v, key) for v in filter(gc.is_tracked, gc.get_referents(value)))
 
 
 def _is_librarys(value: Any) -> bool:
@@ -90,33 +91,44 @@ def blocks_of(value: Any, is_suspended: bool = False) -> list[Block]:
 
 def holders(is_suspended: bool = False) -> list[Holder]:
     """Returns those that hold GPU memory, the largest first. It resumes no suspended process."""
-    roots, seen = _roots(), set[int]()
     found: list[tuple[Block, str]] = []
-    others: defaultdict[str, dict[str, None]] = defaultdict(dict)
-    tensors: set[int] = set()
-    for name, value, first in _walk(roots, _gateways()):
-        if id(value) not in seen:
-            seen.add(id(value))
-            if blocks := blocks_of(value, is_suspended):
-                tensors.add(id(value))
-                found += [(block, name) for block in blocks]
-        elif name != first and (id(value) in tensors or value is roots[first]):
-            others[first][name] = None
+    firsts: dict[int, tuple[str, int]] = {}  # By id: the first root to reach it, and from where.
+    within, reached_again = Counter[int](), []  # By id: the bytes that were found by way of it.
+    for name, value, referrer in _walk(_roots(), _gateways()):
+        if id(value) not in firsts:
+            firsts[id(value)] = name, referrer
+            for block in blocks_of(value, is_suspended):
+                found.append((block, name))
+                within[id(value)] += block.size
+        elif firsts[id(value)][0] != name:
+            reached_again.append((id(value), name))
+    for key, (_, referrer) in reversed(firsts.items()):
+        if key in within:
+            within[referrer] += within[key]
+    shared: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for key, name in dict.fromkeys(reached_again):
+        shared[firsts[key][0]][name] += within[key]
     sizes, end, covering = Counter[str](), 0, ""
     for (address, size), name in sorted(found, key=lambda one: (one[0].address, -one[0].size)):
         if address < end and name != covering:  # A view.
-            others[covering][name] = None
+            shared[covering][name] += size
         if address + size > end:
             sizes[name] += address + size - max(address, end)
             end, covering = address + size, name
-    return [Holder(name, size, list(others[name])) for name, size in sizes.most_common()]
+    # Unrelated values share scraps, such as TensorFlow's cached scalars.
+    return [
+        Holder(name, size, [other for other, part in shared[name].items() if part >= _LEAST])
+        for name, size in sizes.most_common()
+    ]
 
 
 def names_holding(objects: Collection[Any]) -> list[str]:
     """Returns the variables that reach these objects most directly."""
-    wanted = set(map(id, objects))
-    found = _walk(_roots(), _gateways())
-    return list(dict.fromkeys(first for _, value, first in found if id(value) in wanted))
+    wanted, firsts = set(map(id, objects)), dict[int, str]()
+    for name, value, _ in _walk(_roots(), _gateways()):
+        if id(value) in wanted:
+            firsts.setdefault(id(value), name)
+    return list(dict.fromkeys(firsts.values()))
 
 
 def sole_holders(values: Iterable[Any]) -> set[int]:
@@ -143,7 +155,7 @@ def largest() -> str:
 
 def table(found: list[Holder], rest: dict[str, int], total: int, heading: str) -> str:
     """Returns a row for each holder and each of the `rest`, whose last makes up the `total`."""
-    rows, small = [], [holder for holder in found if holder.size < MIB // 2]
+    rows, small = [], [holder for holder in found if holder.size < _LEAST]
     for name, size, others in found[: len(found) - len(small)]:
         more = f" and {len(others) - 3} more" * (len(others) > 3)
         also = f"  (also held by {', '.join(others[:3])}{more})" if others else ""
@@ -152,7 +164,7 @@ def table(found: list[Holder], rest: dict[str, int], total: int, heading: str) -
         names = ", ".join(holder.name for holder in small[:5]) + ", ..." * (len(small) > 5)
         rows.append((round(sum(holder.size for holder in small) / MIB), names))
     *parts, (last, _) = rest.items()
-    rows += [(round(size / MIB), label) for label, size in parts if size >= MIB // 2]
+    rows += [(round(size / MIB), label) for label, size in parts if size >= _LEAST]
     rows.append((max(0, total // MIB - sum(mib for mib, _ in rows)), last))
     rows.append((sum(mib for mib, _ in rows), heading))
     # A key of `globals()` may be any string.

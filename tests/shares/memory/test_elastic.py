@@ -330,6 +330,22 @@ def test_a_kernel(new_kernel, new_machine):
     assert trimmed["gaps between tensors, which a trim cannot give back"] == gaps
 
 
+def test_vars_names_those_who_share_a_part_and_not_those_who_share_a_scrap(run):
+    output = run("""
+        tfalloc("mem=2GB")
+        def build():
+            weights, other, scrap = (
+                tf.raw_ops.Empty(shape=[size], dtype=tf.uint8) for size in (64 << 20, 32 << 20, 8)
+            )
+            layer = {"weights": [weights]}
+            return [layer, scrap], {"layers": [layer]}, [[scrap], other]
+        vars(sys.modules["__main__"]).update(zip(["model", "head", "unrelated"], build()))
+        tell(upkeep.list_variables())
+    """)
+    rows = mebibytes(output.told[0])
+    assert (rows["model  (also held by head)"], rows["unrelated"]) == (64, 32)
+
+
 def test_a_kept_worker(new_kernel, new_machine):
     machine = new_machine("16384")
     kernel = new_kernel(env=machine.env)
