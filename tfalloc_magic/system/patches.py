@@ -103,8 +103,9 @@ def report_failures() -> None:
 def _prepare(patch: Patch) -> list[_Change]:
     """Checks the patch's target and makes its replacement, but changes nothing yet."""
     original, signature = patch.target(), None
-    with suppress(TypeError, ValueError):  # It is no function, or a compiled one.
-        signature = inspect.signature(original)
+    if not inspect.isbuiltin(original):  # For that, `signature` would touch every module.
+        with suppress(TypeError, ValueError):  # It is no function.
+            signature = inspect.signature(original)
     if not set(patch.parameters) <= set(signature.parameters if signature else ()):
         raise MissingName(patch.target)
     replacement = patch.replace(original)
@@ -123,7 +124,8 @@ def _places(owner: Any, name: str, original: Any) -> list[tuple[Any, str]]:
         return [(next((base for base in owner.__mro__[:-1] if name in vars(base)), owner), name)]
     # Pickle refuses a function unless its own module holds that very object under its name.
     package = package_of(getattr(original, "__module__", None))
-    modules = [module for key, module in sys.modules.copy().items() if package_of(key) == package]
+    near = [key for key in list(sys.modules) if key.startswith(package)]
+    modules = [sys.modules.get(key) for key in near if package_of(key) == package]
     names = name, getattr(original, "__name__", name)
     exports = [
         (m, n) for m in modules for n in names if getattr(m, "__dict__", {}).get(n) is original

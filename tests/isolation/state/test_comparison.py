@@ -7,6 +7,7 @@ import types
 import pytest
 
 from tfalloc_magic.isolation.state import comparison
+from tfalloc_magic.isolation.state.versions import ModulesWith
 
 pytestmark = pytest.mark.core
 
@@ -68,3 +69,18 @@ def test_a_container_that_came_later_is_watched_too(library):
     assert changed() == ["later"]
     exec("later.append(0)", library)
     assert changed() == ["later[…]"]
+
+
+def test_the_modules_with_a_global_are_found_however_they_came_by_it(library, monkeypatch):
+    finder, later = ModulesWith("marker"), types.ModuleType("later")
+
+    def found():
+        return sorted(namespace["__name__"] for namespace in finder.namespaces())
+
+    others = found()
+    library["marker"] = later.marker = True
+    assert found() == sorted([*others, NAME])
+    monkeypatch.setitem(sys.modules, "later", later)
+    assert found() == sorted([*others, NAME, "later"])
+    monkeypatch.delitem(sys.modules, NAME)
+    assert found() == sorted([*others, "later"])

@@ -20,8 +20,7 @@ from contextlib import suppress
 from itertools import chain, filterfalse
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from tfalloc_magic.isolation.state.versions import HAS_VERSIONS, Versions, version_of
 from tfalloc_magic.isolation.values import instances, modules
 from tfalloc_magic.isolation.values.records import UNSET, StandIn
 from tfalloc_magic.system.imports import package_of
@@ -151,28 +150,6 @@ def contents_of(owner: Any) -> Any:
     return None
 
 
-_MEMORY = np.frombuffer((ctypes.c_uint64 * 2**54).from_address(8), np.int64)
-"""The whole address space as words, but for the first: NumPy takes the address 0 for none."""
-
-
-def _version_word(table: dict[Any, Any]) -> int:
-    """Returns where in `_MEMORY` the number is that CPython renews at each change of a dict.
-
-    Reading it touches none of the values. That is ten times quicker than comparing them, and spares
-    a fork from copying their pages.
-    """
-    return (id(table) + object.__basicsize__ + 8) // 8 - 1
-
-
-def _has_versions() -> bool:
-    table = {0: 0}
-    before, table[0] = _MEMORY.item(_version_word(table)), 1
-    return _MEMORY.item(_version_word(table)) != before
-
-
-_HAS_VERSIONS = _has_versions()  # Up to Python 3.13.
-
-
 def _ids(objects: Iterable[Any]) -> bytes:
     """Returns the ids of the objects, as a tuple holds them. A call of `id` for each is slow."""
     row = tuple(objects)
@@ -203,12 +180,11 @@ class Watch:
     def _attach(self, owner: Any) -> None:
         self.owner, contents = owner, contents_of(owner)
         is_table = type(contents) not in (list, set)
-        self._table = contents if is_table else {}
+        self.table = contents if is_table else {}
         self.has_slots = contents is not contents_of(owner)
         self._values = dict.values(contents) if is_table else contents
         # Python writes an instance's attributes past their dict, which so keeps its version.
-        has_version = _HAS_VERSIONS and issubclass(type(owner), (dict, type, types.ModuleType))
-        self.version_word = _version_word(contents) if has_version else None
+        self.has_version = HAS_VERSIONS and issubclass(type(owner), (dict, type, types.ModuleType))
         _by_id[id(owner)] = _watches[package_of(self.place.module)][id(owner)] = self
         _sieves.pop(package_of(self.place.module), None)
 
@@ -227,39 +203,37 @@ class Watch:
 
     def _read(self) -> tuple[tuple[Any, ...], bytes]:
         if self.has_slots:
-            self._table.update(contents_of(self.owner) or {})
-        return tuple(dict.keys(self._table)), _ids(self._values)
+            self.table.update(contents_of(self.owner) or {})
+        return tuple(dict.keys(self.table)), _ids(self._values)
 
     def _take_reading(self) -> None:
-        self.version = self.version_word and _MEMORY.item(self.version_word)
+        self.version = version_of(self.table)
         self._reading = self._read()
 
     def views(self) -> list[Collection[Any]]:
         """Returns live views of the keys, if there are any, and of the values."""
-        return (
-            [self.owner] if self._values is self.owner else [dict.keys(self._table), self._values]
-        )
+        return [self.owner] if self._values is self.owner else [dict.keys(self.table), self._values]
 
     def is_unchanged(self) -> bool:
         """Tells whether the same objects are here as at the last reading."""
-        if self.version_word is None:
-            return self._read() == self._reading
-        return _MEMORY.item(self.version_word) == self.version
+        if self.has_version:
+            return version_of(self.table) == self.version
+        return self._read() == self._reading
 
     def entries(self) -> list[tuple[Any, Any]]:
         """Returns the keys and values. A list or set has none."""
-        return list(dict.items(self._table))
+        return list(dict.items(self.table))
 
     def place_of(self, key: Any) -> Place:
         """Returns the place of an attribute, of an item, or of the CONTENTS."""
-        is_item = self.owner is self._table and key is not CONTENTS
+        is_item = self.owner is self.table and key is not CONTENTS
         return Place(self.place.module, (*self.place.path, (key,) if is_item else key))
 
     def _enter(self, key: Any, value: Any, is_original: bool) -> None:
         """Watches what a value holds, if that is its library's state."""
-        cls, is_item = type(value), self.owner is self._table
+        cls, is_item = type(value), self.owner is self.table
         is_deep = len(self.place.path) >= _MOST_STEPS or type(key) is not str or key[:2] == "__"
-        if is_deep or id(value) in _by_id or (is_item and len(self._table) > _MOST_ITEMS):
+        if is_deep or id(value) in _by_id or (is_item and len(self.table) > _MOST_ITEMS):
             return
         if issubclass(cls, type):
             home = type.__getattribute__(value, "__module__")
@@ -310,7 +284,7 @@ class Watch:
 
     def changes_at(self, keys: list[Any], refilled: Collection[Any] = ()) -> list[Change]:
         """Returns the changes for these keys. Very many items make one change of the CONTENTS."""
-        if self.owner is self._values or (self.owner is self._table and len(keys) > _MOST_ITEMS):
+        if self.owner is self._values or (self.owner is self.table and len(keys) > _MOST_ITEMS):
             keys = [CONTENTS]
         return [Change(self.place_of(key), key in refilled, self._is_original) for key in keys]
 
@@ -318,7 +292,7 @@ class Watch:
         if former := self._inner.pop(key, None):
             former.drop()
         # An item may be a cache's, and a watch would keep it alive.
-        if type(value) not in _LEAVES and self.owner is not self._table:
+        if type(value) not in _LEAVES and self.owner is not self.table:
             self._enter(key, value, is_original=False)
 
 
@@ -328,27 +302,25 @@ class _Sieve:
     Asking each of TensorFlow's thousands would take longer than the rest of an empty cell.
     """
 
-    def __init__(self, watches: Iterable[Watch]) -> None:
-        self._watches = list(watches)
-        numbered = list(enumerate(self._watches))
-        versioned = [(at, w.version_word, w.version) for at, w in numbered if w.version_word]
-        self._versioned, self._words, self._versions = np.array(versioned, int).reshape(-1, 3).T
-        others = {at: watch for at, watch in numbered if not watch.version_word}
-        self._others = list(others)
-        self._slotted = [watch.owner for watch in others.values() if watch.has_slots]
-        self._views = [view for w in others.values() if not w.has_slots for view in w.views()]
+    def __init__(self, watches: Collection[Watch]) -> None:
+        self._order = {watch: at for at, watch in enumerate(watches)}
+        versioned = self._versioned = [watch for watch in watches if watch.has_version]
+        self._versions = Versions([w.table for w in versioned], [w.version for w in versioned])
+        others = self._others = [watch for watch in watches if not watch.has_version]
+        self._slotted = [watch.owner for watch in others if watch.has_slots]
+        self._views = [view for watch in others if not watch.has_slots for view in watch.views()]
         self._contents: object = None
-        """What the watches without a version held together, when none of them had changed."""
+        """What the `_others` held together, at a time when none of them had changed."""
 
     def changed(self) -> list[Watch]:
         """Returns the watches that hold something else than at their last reading, in order."""
-        suspects = self._versioned[_MEMORY[self._words] != self._versions].tolist()
+        suspects = [self._versioned[at] for at in self._versions.changed()]
         held = chain(gc.get_referents(*self._slotted), chain.from_iterable(self._views))
         contents = list(map(len, self._views)), _ids(held)
         suspects += self._others if contents != self._contents else []
-        changed = [at for at in sorted(suspects) if not self._watches[at].is_unchanged()]
-        self._contents = contents if all(self._watches[at].version_word for at in changed) else None
-        return [self._watches[at] for at in changed]
+        changed = [watch for watch in suspects if not watch.is_unchanged()]
+        self._contents = contents if all(watch.has_version for watch in changed) else None
+        return sorted(changed, key=self._order.__getitem__)
 
 
 _LEAVES = {

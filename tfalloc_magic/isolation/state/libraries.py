@@ -21,11 +21,11 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
+from tfalloc_magic.isolation.state.versions import ModulesWith
 from tfalloc_magic.isolation.values.plugins import PLUGINS, StateProvider
 from tfalloc_magic.system.imports import after_import, is_imported
 from tfalloc_magic.system.private_names import Member
@@ -294,6 +294,7 @@ def _write_sklearn(key: str, value: tuple[Any] | None) -> None:
 _Filter = tuple[str, Any, str, str, Any, int]
 
 _SHOWN = "__warningregistry__"
+_have_warned = ModulesWith(_SHOWN)
 
 
 class _Filters:
@@ -356,19 +357,10 @@ def _filters_version() -> Any:
     return seen.get("version")
 
 
-@functools.lru_cache(maxsize=1)
-def _namespaces(module_count: int) -> list[dict[str, Any]]:
-    """Returns the namespace of each module. It is listed again only when their number changes.
-
-    A large library brings thousands, and a cell takes several readings.
-    """
-    return [vars(module) for module in list(sys.modules.values()) if type(module) is ModuleType]
-
-
 def _read_shown() -> dict[str, Any]:
     """Returns the warnings that each library has shown, so that no worker repeats them."""
     version, shown = _filters_version(), {}
-    for namespace in [ns for ns in _namespaces(len(sys.modules)) if _SHOWN in ns]:
+    for namespace in _have_warned.namespaces():
         seen, name = namespace[_SHOWN], namespace.get("__name__", "__main__")
         if seen and seen.get("version") == version and name != "__main__":
             places = [key for key in seen if isinstance(key, tuple) and len(key) == 3]
