@@ -132,7 +132,8 @@ class Programs:
         hold, pid = self._hold, os.getpid()
         stated = self.holders_use if hold.holder != pid else {}
         uses = {grant.uuid: Use(others=stated.get(grant.uuid, 0)) for grant in plan.grants}
-        if hold.holder == pid and not (hold.settings or frameworks.running() or _has_children()):
+        is_alone = hold.holder == pid and not procfs.has_children()
+        if is_alone and not (hold.settings or frameworks.running()):
             return uses  # A new worker or script, which so need not load NVML.
         try:
             from tfalloc_magic.gpus import families, sampler
@@ -163,11 +164,3 @@ def _start_together(own: Part, other: Part) -> bool:
     is_likely = own.is_fork or other.size or not other.is_fork
     is_kin = other.pid in procfs.lineage(own.pid) or own.pid in procfs.lineage(other.pid)
     return bool(is_near and is_likely and not is_kin)
-
-
-def _has_children() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # This reaps none of them.
-    except ChildProcessError:
-        return False
-    return True
