@@ -202,3 +202,23 @@ def test_what_spoils_a_batch_costs_only_itself(nb):
     """)
     assert all("cannot be pickled" in text for text in trip.notices)
     assert nb.eval("fine") == 1
+
+
+@pytest.mark.parametrize("count", [2, 2000], ids=["records", "batch"])
+def test_a_subclass_of_a_named_tuple_keeps_its_attributes(nb, count):
+    nb.run(f"""
+        class Fit(Pair):
+            def __iter__(self): return iter('not its items')
+        fits = [Fit(i, None) for i in range({count})]
+        first = fits[0]; first.error = [0.5]
+    """)
+    assert nb.quiet("print(fits[0].error, fits[1].n); fits[1].df = 3") == "[0.5] 1\n"
+    nb.quiet("fits[1].other = fits[0].error; del fits[0].error")
+    assert nb.eval("(fits[0] is first, vars(first), vars(fits[1]))") == (
+        (True, {}, {"df": 3, "other": [0.5]})
+    )
+
+
+def test_the_rows_of_a_named_tuple_can_refer_back_to_it(nb):
+    nb.run("table = Pair(0, [[i] for i in range(2000)]); table.held[3].append(table)")
+    assert nb.quiet("print(table.held[3][1] is table)") == "True\n"

@@ -107,8 +107,11 @@ class Batcher:
             return self._layout_of(cls) if is_long and not entry.flags & FROZEN else None
         if not (is_long or id(obj) in self._variables) or id(obj) in self._encoder.singletons:
             return None
-        layout = layouts.Tuples(cls) if cls is tuple else self._layout_of(cls)
-        return layout if layout and not misfits(layout, [obj]) else None
+        if cls is tuple:
+            return layouts.Tuples(cls)
+        # Members refer to the root before they have a state, when a named tuple could not exist.
+        layout = self._layout_of(cls)
+        return layout if layout and not layout.is_value and not misfits(layout, [obj]) else None
 
     def draft(self, entry: Entry) -> Draft | None:
         """Returns the batch that is to be made before an object is encoded, if there is one."""
@@ -224,7 +227,7 @@ class Batcher:
         lent: dict[Batch, list[int]] = {}
         for key in borrowed:
             lent.setdefault(owners[key], []).append(key)
-        outside = outside | by_id([group.layout.cls for group in groups if not group.tables])
+        outside = outside | by_id([group.layout.cls for group in groups if group.layout.is_value])
         return Surroundings(
             list(outside.values()), [(other, other.positions(ids)) for other, ids in lent.items()]
         )

@@ -79,10 +79,9 @@ class Group:
 
     def columns(self) -> list[list[Any]]:
         """Returns all that the members hold."""
-        if not self.tables:
-            return [self.layout.contents(self.members)]
         pairs = zip(self.layout.aspects, self.tables, strict=True)
-        return [column for aspect, table in pairs if aspect.holds_objects for column in table[1:]]
+        state = [column for aspect, table in pairs if aspect.holds_objects for column in table[1:]]
+        return [self.layout.contents(self.members), *state] if self.layout.is_value else state
 
     def extend(self, other: "Group") -> None:
         """Adds more members of the same layout."""
@@ -432,10 +431,8 @@ def _loads(data: memoryview, seeds: list[Any]) -> Any:
 
 def _seeds_of_values(batch: Batch, others: list[Any]) -> list[Any]:
     """Returns what the immutable members may refer to: the shells, and the `others`."""
-    shells = (
-        batch.members[span] for layout, span in batch.spans[batch.has_root :] if layout.aspects
-    )
-    return [*flatten(shells), *others]
+    spans = batch.spans[batch.has_root :]
+    return [*flatten(batch.members[span] for layout, span in spans if not layout.is_value), *others]
 
 
 def _plain_listings(groups: list[Group], mentions: Mapping[type, int]) -> Listings:
@@ -475,7 +472,7 @@ def reduce(
     An end that has it already updates only the `changed` members, or all if that is None.
     """
     others = around.seeds()
-    values = [group.members for group in groups if not group.tables]
+    values = [group.members for group in groups if group.layout.is_value]
     reducers = {g.layout.cls: g.layout.reducer for g in groups if g.layout.reducer}
     exact = frozenset in mentions
     whole = _dumps(values, _seeds_of_values(batch, others), reducers, exact) if values else None
@@ -515,7 +512,7 @@ def _fill(batch: Batch, state: tuple[Any, ...]) -> None:
         if batch.is_empty and whole is not None:
             values = iter(_loads(whole, _seeds_of_values(batch, others)))
             for layout, span in batch.spans:
-                if not layout.aspects:
+                if layout.is_value:
                     batch.members[span] = next(values)
         tables = _loads(data, _seeds_of_tables(batch, listings, others))
         for listed, (number, aspect) in listings.items():

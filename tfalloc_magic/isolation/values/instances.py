@@ -362,7 +362,10 @@ def _reduce_builtin(obj: Any) -> Reduction | None:
     if cls in weakref.ProxyTypes:
         return Reduction(_make_weak_proxy, (_behind(obj),), flags=FROZEN)
     if issubclass(cls, tuple) and hasattr(cls, "_fields") and "__reduce__" not in vars(cls):
-        return Reduction(_make_tuple, (cls, tuple(obj)), flags=TOLERANT)
+        # A subclass may have attributes too, as the results of SciPy's tests do.
+        fill = _fill_attributes if cls.__dictoffset__ else None
+        items = tuple(tuple.__iter__(obj))
+        return Reduction(_make_tuple, (cls, items), fill, _attribute_state(obj), TOLERANT)
     if issubclass(cls, BaseException):
         return _reduce_error(obj)
     return None

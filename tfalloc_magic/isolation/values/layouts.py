@@ -280,6 +280,7 @@ class Layout:
     `aspects`, so that objects may refer to each other in any way and to any depth.
     """
 
+    is_value = True
     aspects: tuple[Aspect, ...] = ()
     reducer: Callable[[Any], Any] | None = None
     """What pickles a value, if not its class."""
@@ -301,7 +302,11 @@ class Layout:
 
 
 class Tuples(Layout):
-    """Named tuples, which are made without their own `__new__`."""
+    """Named tuples, which are made without their own `__new__`. A subclass may add attributes."""
+
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls)
+        self.aspects = (Attributes(),) if cls.__dictoffset__ else ()
 
     def contents(self, objects: list[Any]) -> list[Any]:
         return list(flatten(map(tuple.__iter__, objects)))
@@ -325,6 +330,7 @@ class Views(Layout):
 class Arrays(Layout):
     """Small arrays with memory of their own."""
 
+    is_value = False
     aspects = (ArrayContent(),)
 
     def describe(self, objects: list[Any]) -> Any:
@@ -336,6 +342,8 @@ class Arrays(Layout):
 
 class Structures(Layout):
     """Containers and instances that hold nothing but items, attributes and slots."""
+
+    is_value = False
 
     def __init__(self, cls: Any) -> None:
         super().__init__(cls)
