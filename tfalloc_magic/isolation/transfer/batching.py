@@ -6,6 +6,7 @@ building one of them could need a member, while the batch still waits for that v
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import repeat
@@ -23,12 +24,11 @@ from tfalloc_magic.isolation.values import arrays, batches, layouts, modules, se
 from tfalloc_magic.isolation.values.batches import (
     Batch,
     ById,
+    Contents,
     Group,
     Rows,
-    Rules,
     Search,
     Snapshot,
-    Surroundings,
     by_id,
     misfits,
     references,
@@ -87,14 +87,18 @@ class Batcher:
         self._split_bases = cache(partial(_find_split_bases, shared))
         self._fresh: dict[Entry, Record] = {}
         self._states: dict[Entry, tuple[list[Group], Rows | None]] = {}
-        self._parts: dict[Entry, ById] = {}
-        self._mentions: dict[Entry, dict[type, int]] = {}
+        self._parts: dict[Entry, tuple[ById, Counter[type]]] = {}
         self._has_failed = False
 
     def _search(self, holder: Entry, seeds: list[Any] | None) -> Search:
         shared = self._shared
         known = [shared.ids(), self._variables.keys(), self._encoder.singletons.keys()]
-        search = Search(Rules(known, shared.owners().keys(), self._layout_of, self._split_bases))
+        search = Search(
+            known=known,
+            taken=shared.owners().keys(),
+            layout_of=self._layout_of,
+            split_bases=self._split_bases,
+        )
         with batches.without_collection():
             search.run([seeds] if seeds else search.add_root(self._root_layout(holder), holder.obj))
         return search
@@ -128,7 +132,7 @@ class Batcher:
         if entry in self._shared.batches:
             if self.is_unchanged(entry):
                 return None
-            parts = self._parts_of(entry)
+            parts = self._parts_of(entry)[0]
             owners = self._shared.owners() if len(parts) >= MIN_LENGTH else {}
             seeds = [obj for key, obj in parts.items() if key not in owners]
             if len(seeds) < MIN_LENGTH:
@@ -151,8 +155,7 @@ class Batcher:
                 search = self._search(draft.holder, draft.seeds)
             search.ids.clear()  # The ids would add to the peak of memory.
             batch = Batch([(g.layout, g.members) for g in search.groups], not draft.seeds)
-            around = self._surroundings(search.groups, search.outside, search.borrowed)
-            record = self._encode(batch, search.groups, around, search.mentions, None)
+            record = self._encode(batch, search, None)
         except Exception:
             self._has_failed = True
             return
@@ -167,15 +170,18 @@ class Batcher:
             self._states[entry] = groups, baseline and batches.changed_rows(baseline, groups)
         return self._states[entry]
 
-    def _parts_of(self, entry: Entry) -> ById:
-        """Returns all that a shared batch's members hold, but for leaves and for each other."""
+    def _parts_of(self, entry: Entry) -> tuple[ById, Counter[type]]:
+        """Returns all that a shared batch's members hold, but for leaves and for each other.
+
+        Also returns how often they refer to objects of each class.
+        """
         if entry not in self._parts:
             batch = entry.obj
             columns = list(flatten(group.columns() for group in self._state_of(entry)[0]))
             found = references(columns)
-            self._mentions[entry] = {cls: len(objects) for cls, objects in found.items()}
-            self._parts[entry] = parts = by_id(list(flatten(found.values())))
+            parts = by_id(list(flatten(found.values())))
             run_all(map(parts.pop, map(id, batch.members[batch.has_root :]), repeat(None)))
+            self._parts[entry] = parts, Counter({cls: len(some) for cls, some in found.items()})
         return self._parts[entry]
 
     def is_unchanged(self, entry: Entry) -> bool:
@@ -209,7 +215,7 @@ class Batcher:
         """Encodes a shared batch. With `whole`, the other end is to update all of its members."""
         try:
             groups, rows = self._state_of(entry)
-            parts, known = self._parts_of(entry), self._shared.ids()
+            (parts, mentions), known = self._parts_of(entry), self._shared.ids()
             owners = self._shared.owners() if parts.keys() - known else {}
             borrowed = {
                 key: obj
@@ -217,32 +223,17 @@ class Batcher:
                 if key not in known and owners.get(key, entry.obj) is not entry.obj
             }
             outside = {key: obj for key, obj in parts.items() if key not in borrowed}
-            around, rows = self._surroundings(groups, outside, borrowed), None if whole else rows
-            return self._encode(entry.obj, groups, around, self._mentions[entry], rows), []
+            contents = Contents(groups, outside, borrowed, mentions)
+            return self._encode(entry.obj, contents, None if whole else rows), []
         except Exception as error:
             return in_place_of(entry.obj, error)
 
-    def _surroundings(self, groups: list[Group], outside: ById, borrowed: ById) -> Surroundings:
-        owners = self._shared.owners() if borrowed else {}
-        lent: dict[Batch, list[int]] = {}
-        for key in borrowed:
-            lent.setdefault(owners[key], []).append(key)
-        outside = outside | by_id([group.layout.cls for group in groups if group.layout.is_value])
-        return Surroundings(
-            list(outside.values()), [(other, other.positions(ids)) for other, ids in lent.items()]
-        )
-
-    def _encode(
-        self,
-        batch: Batch,
-        groups: list[Group],
-        around: Surroundings,
-        mentions: dict[type, int],
-        rows: Rows | None,
-    ) -> Record:
+    def _encode(self, batch: Batch, contents: Contents, rows: Rows | None) -> Record:
+        owners = self._shared.owners() if contents.borrowed else {}
         with batches.without_collection():
-            reduction = batches.reduce(batch, groups, around, mentions, rows)
-        return ComparedRecord(self._encoder.record_of(reduction), CHANGED, batches.snapshot(groups))
+            reduction = batches.reduce(batch, contents, owners, rows)
+        baseline = batches.snapshot(contents.groups)
+        return ComparedRecord(self._encoder.record_of(reduction), CHANGED, baseline)
 
     def members_under(self, views: list[Any]) -> list[Any]:
         """Returns the members that are arrays on the same memory as one of these."""

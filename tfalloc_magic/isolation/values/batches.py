@@ -157,32 +157,32 @@ _SOLE_BASE = _base_counts([np.zeros(1)[:]])[0]
 
 
 @dataclass
-class Rules:
-    """What a search must leave out, because the link knows it in another way."""
+class Contents:
+    """A batch's members in their present state, and what they refer to besides each other."""
 
-    known: list[KeysView[int]]
-    """The ids of the objects that have a record, or are to get one."""
-    members: KeysView[int]
-    """The ids of the members of other batches."""
-    layout_of: Callable[[type], Layout | None]
-    split_bases: Callable[[], set[int]]
-    """Returns the ids of the arrays of which the other end has only a view."""
-
-
-@dataclass
-class Search:
-    """The members of a batch that is yet to be made, and what they refer to."""
-
-    rules: Rules
     groups: list[Group] = field(default_factory=list)
     """The first holds only the root, if there is one."""
     outside: ById = field(default_factory=dict)
     """The objects that need records."""
     borrowed: ById = field(default_factory=dict)
     """The members of other batches."""
-    ids: dict[int, None] = field(default_factory=dict)
     mentions: Counter[type] = field(default_factory=Counter)
     """How often the members refer to objects of each class."""
+
+
+@dataclass(kw_only=True)
+class Search(Contents):
+    """The contents of a batch that is yet to be made, less what the link knows in another way."""
+
+    known: list[KeysView[int]]
+    """The ids of the objects that have a record, or are to get one."""
+    taken: KeysView[int]
+    """The ids of the members of other batches."""
+    layout_of: Callable[[type], Layout | None]
+    split_bases: Callable[[], set[int]]
+    """Returns the ids of the arrays of which the other end has only a view."""
+    ids: dict[int, None] = field(default_factory=dict)
+    """The ids of the members that have been found."""
     size: int = 0
     """How many items, attributes and the like the members hold."""
 
@@ -211,27 +211,23 @@ class Search:
     def _sort(self, cls: type, fresh: ById) -> list[tuple[Layout, list[Any]]]:
         """Returns the new members among objects of one class, and notes the others."""
         _take(fresh, fresh.keys() & self.ids.keys())
-        self.borrowed |= _take(fresh, fresh.keys() & self.rules.members)
-        for known in self.rules.known:
+        self.borrowed |= _take(fresh, fresh.keys() & self.taken)
+        for known in self.known:
             self.outside |= _take(fresh, fresh.keys() & known)
         _take(fresh, fresh.keys() & self.outside.keys())
         if not fresh:
             return []
         if cls is np.ndarray:
-            found = self._sort_arrays(fresh)
-            self.outside |= fresh
-            for _, members in found:
-                self.ids.update(dict.fromkeys(map(id, members)))
-            return found
-        layout, members = self.rules.layout_of(cls), list(fresh.values())
+            return self._sort_arrays(fresh)
+        layout, members = self.layout_of(cls), list(fresh.values())
         unfit = members if layout is None else misfits(layout, members)
         self.outside |= _take(fresh, map(id, unfit))
         self.ids.update(dict.fromkeys(fresh))
         return [(layout, list(fresh.values()) if unfit else members)] if layout and fresh else []
 
     def _sort_arrays(self, fresh: ById) -> list[tuple[Layout, list[Any]]]:
-        """Takes out the small arrays, and the views that make up most of a larger one."""
-        split, small, views = self.rules.split_bases(), [], defaultdict(list)
+        """Makes members of the small arrays, and of the views that make up most of a larger one."""
+        split, small, views = self.split_bases(), [], defaultdict(list)
         for array, count in zip(fresh.values(), _base_counts(list(fresh.values())), strict=True):
             base = array.base
             if base is not None and type(base) is not np.ndarray:
@@ -245,7 +241,8 @@ class Search:
             elif array.size:
                 views[id(arrays.root_of(array))].append(array)
         rows = [view for some in views.values() if _cover_their_base(some) for view in some]
-        _take(fresh, map(id, [*small, *rows]))
+        self.ids.update(dict.fromkeys(_take(fresh, map(id, [*small, *rows]))))
+        self.outside |= fresh
         return [(layout, found) for layout, found in ((ARRAYS, small), (VIEWS, rows)) if found]
 
 
@@ -369,21 +366,6 @@ def changed_rows(baseline: Snapshot, groups: list[Group]) -> Rows:
     ]
 
 
-@dataclass
-class Surroundings:
-    """What a batch's members refer to, besides each other."""
-
-    outside: list[Any]
-    """Objects with records of their own."""
-    borrowed: list[tuple[Any, Any]]
-    """Other batches, each with the positions of the members in question."""
-
-    def seeds(self) -> list[Any]:
-        """Returns all of these objects."""
-        taken = (map(batch.members.__getitem__, at.tolist()) for batch, at in self.borrowed)
-        return [*self.outside, *flatten(taken)]
-
-
 class _ExactPickler(pickle.Pickler):
     """A slower pickler, which keeps the order of frozensets and the identity of named floats."""
 
@@ -429,6 +411,12 @@ def _loads(data: memoryview, seeds: list[Any]) -> Any:
     return _Unpickler(file, buffers=seeds).load()
 
 
+def _others(outside: Iterable[Any], lenders: Iterable[Batch], positions: list[Any]) -> list[Any]:
+    """Returns the objects outside a batch, and the members at these positions in other batches."""
+    pairs = zip(lenders, positions, strict=True)
+    return [*outside, *flatten(map(batch.members.__getitem__, at.tolist()) for batch, at in pairs)]
+
+
 def _seeds_of_values(batch: Batch, others: list[Any]) -> list[Any]:
     """Returns what the immutable members may refer to: the shells, and the `others`."""
     spans = batch.spans[batch.has_root :]
@@ -460,18 +448,19 @@ def _seeds_of_tables(batch: Batch, listings: Listings, others: list[Any]) -> lis
     return [*flatten(batch.members[span] for n, (_, span) in spans if n not in listings), *others]
 
 
-def reduce(
-    batch: Batch,
-    groups: list[Group],
-    around: Surroundings,
-    mentions: Mapping[type, int],
-    changed: Rows | None,
-) -> Reduction:
-    """Reduces a batch in the state that has been read. For `mentions`, see `Search`.
+def reduce(batch: Batch, contents: Contents, owners: ById, changed: Rows | None) -> Reduction:
+    """Reduces a batch in the state that has been read. `owners` has each borrowed member's batch.
 
-    An end that has it already updates only the `changed` members, or all if that is None.
+    An end that has the batch already updates only the `changed` members, or all if that is None.
     """
-    others = around.seeds()
+    groups, mentions = contents.groups, contents.mentions
+    lent: dict[Batch, list[int]] = defaultdict(list)
+    for key in contents.borrowed:
+        lent[owners[key]].append(key)
+    lenders, positions = tuple(lent), [lender.positions(ids) for lender, ids in lent.items()]
+    classes = by_id([group.layout.cls for group in groups if group.layout.is_value])
+    outside = tuple((contents.outside | classes).values())
+    others = _others(outside, lenders, positions)
     values = [group.members for group in groups if group.layout.is_value]
     reducers = {g.layout.cls: g.layout.reducer for g in groups if g.layout.reducer}
     exact = frozenset in mentions
@@ -483,11 +472,10 @@ def reduce(
     tables = _dumps(state_of_all, _seeds_of_tables(batch, listings, others), {}, exact)
     kinds = tuple((type(group.layout), group.layout.cls) for group in groups)
     sizes = _dumps([group.layout.describe(group.members) for group in groups], [], {})
-    # The other batches are in the head, so that this one fails with them and comes after them.
-    lenders = tuple(lender for lender, _ in around.borrowed)
-    where = _dumps(([at for _, at in around.borrowed], listings, changed), [], {})
+    where = _dumps((positions, listings, changed), [], {})
+    # The lenders are in the head, so that this batch fails with them and comes after them.
     args = kinds, sizes, batch.has_root, lenders
-    state = whole, tables, where, tuple(around.outside), lenders
+    state = whole, tables, where, outside, lenders
     return Reduction(_make, args, _fill, state, CONTAINER, Label("batch of objects"))
 
 
@@ -508,7 +496,7 @@ def _fill(batch: Batch, state: tuple[Any, ...]) -> None:
     for lender in lenders:
         _check_usable(lender)
     with without_collection():
-        others = Surroundings(outside, list(zip(lenders, positions, strict=True))).seeds()
+        others = _others(outside, lenders, positions)
         if batch.is_empty and whole is not None:
             values = iter(_loads(whole, _seeds_of_values(batch, others)))
             for layout, span in batch.spans:
