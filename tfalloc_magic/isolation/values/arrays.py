@@ -29,7 +29,7 @@ Array = np.ndarray[Any, Any]
 _BUFFERS = (bytearray, std_array.array)
 _ON_A_BASE = (np.ndarray, np.void)
 _WIDEST_GAPS = 16
-"""A slice keeps its very strides if they span up to this many times its size."""
+"""A slice keeps its exact strides if they span up to this many times its size."""
 
 
 class _Shape(tuple[int, ...]):
@@ -125,17 +125,13 @@ def reduce(array: Array) -> Reduction:
     if isinstance(array, np.memmap) and (mapped := _reduce_memmap(array)):
         return mapped
     cls, plain = type(array), np.asarray(array)
-    attributes = dict(getattr(array, "__dict__", ()))
-    if cls is np.memmap:  # With no file to open again, the array becomes a plain copy.
-        cls, attributes = np.ndarray, {}
-    elif cls is not np.ndarray and _has_own_pickling(cls):
-        return instances.reduce_by_protocol(array)
-    elif cls is not np.ndarray and may_be_view(plain):
-        return _reduce_subclass(array, attributes)
+    if cls not in (np.ndarray, np.memmap):  # With no file to open again, a memmap is a plain copy.
+        is_special = _has_own_pickling(cls)
+        return instances.reduce_by_protocol(array) if is_special else reduce_subclass(array)
     if plain.dtype.hasobject or not plain.dtype.itemsize:
-        state = plain.reshape(-1).tolist(), attributes, plain.flags.writeable
-        args = cls, plain.dtype, plain.shape, "F" if np.isfortran(plain) else "C"
-        return Reduction(_make_empty, args, _fill_objects, state)
+        args = plain.shape, plain.dtype, "F" if np.isfortran(plain) else "C"
+        state = plain.reshape(-1).tolist(), plain.flags.writeable
+        return Reduction(np.empty, args, _fill_objects, state)
     strides, flags, (low, high) = plain.strides, ARRAY, _bounds(plain)
     if _is_dense(plain) or high - low <= plain.nbytes:  # Its items may overlap, as in a broadcast.
         data = _memory_of(plain)
@@ -146,9 +142,8 @@ def reduce(array: Array) -> Reduction:
             strides = tuple(2 * int(np.sign(a)) * b for a, b in zip(strides, steps, strict=True))
             flags |= SCATTERED
     dtype = plain.dtype.char if plain.dtype.isbuiltin == 1 else plain.dtype  # Quicker to pickle.
-    layout = plain.shape, dtype, strides, data.nbytes < high - low
-    head = cls, PickleBuffer(data), *layout
-    return Reduction(_make, head, _fill, (attributes, plain.flags.writeable), flags)
+    head = PickleBuffer(data), plain.shape, dtype, strides, data.nbytes < high - low
+    return Reduction(_make, head, _set_writeable, plain.flags.writeable, flags)
 
 
 @per_class
@@ -166,8 +161,9 @@ def _has_own_pickling(cls: type) -> bool:
 _plain_views: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
-def _reduce_subclass(array: Array, attributes: dict[str, Any]) -> Reduction:
-    """Reduces an instance of a subclass to a plain array, which can be a view like any other."""
+def reduce_subclass(array: Any) -> Reduction:
+    """Reduces a subclass's instance or a row to a plain array, which is a view like any other."""
+    attributes = dict(getattr(array, "__dict__", ()))
     plain, known = np.asarray(array), _plain_views.get(id(array))
     if known is not None and known.__array_interface__ == plain.__array_interface__:
         plain = known
@@ -179,11 +175,6 @@ def _reduce_subclass(array: Array, attributes: dict[str, Any]) -> Reduction:
 def is_row(obj: Any) -> bool:
     """Tells whether an object is an item of a structured array: the one scalar that is a view."""
     return issubclass(type(obj), np.void) and obj.base is not None and not obj.dtype.hasobject
-
-
-def reduce_row(row: Any) -> Reduction:
-    """Reduces a row as it would a subclass, to the plain array on its memory."""
-    return _reduce_subclass(row, {})
 
 
 def _make_subclass(cls: Any, plain: Array) -> Any:
@@ -214,9 +205,7 @@ def _make_tensor(values: Array) -> Array:
     return tensor
 
 
-def _make(
-    cls: type, buffer: Any, shape: tuple[int, ...], dtype: Any, strides: Any, has_gaps: bool
-) -> Any:
+def _make(buffer: Any, shape: tuple[int, ...], dtype: Any, strides: Any, has_gaps: bool) -> Array:
     """Builds an array on the buffer that has arrived, without a copy if that is large."""
     steps = [(size - 1) * step for size, step in zip(shape, strides, strict=True) if all(shape)]
     offset, span = -sum(s for s in steps if s < 0), sum(map(abs, steps)) + np.dtype(dtype).itemsize
@@ -226,39 +215,30 @@ def _make(
         array[...] = np.ndarray(shape, dtype, buffer)
     elif buffer.nbytes < LARGE and _is_dense(array):
         array = array.copy("K")  # So that it owns its memory, and can be resized.
-    return array if cls is np.ndarray else array.view(cls)
+    return array
 
 
-def _fill(array: Array, state: tuple[dict[str, Any], bool]) -> None:
-    attributes, writeable = state
-    if attributes:
-        vars(array).update(attributes)
+def _set_writeable(array: Array, writeable: bool) -> None:
     if array.flags.writeable != writeable:
         array.flags.writeable = writeable
 
 
 def copy_into(old: Array, new: Array) -> None:
-    """Overwrites an array's content, and leaves it writeable for `_fill` to decide."""
-    if not old.flags.writeable:
-        old.flags.writeable = True
+    """Overwrites an array's content, and leaves it writeable for its record's body to decide."""
+    _set_writeable(old, True)
     is_alike = (old.dtype, old.shape, old.strides) == (new.dtype, new.shape, new.strides)
     may_move = is_alike and new.nbytes >= LARGE and _is_dense(new) and not new.dtype.hasobject
     if not (may_move and buffers.move_pages(_memory_of(new).data, _memory_of(old).data)):
         np.copyto(np.asarray(old), np.asarray(new))
 
 
-def _make_empty(cls: type, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
-    array = np.empty(shape, dtype, order)
-    return array if cls is np.ndarray else array.view(cls)
-
-
-def _fill_objects(array: Array, state: tuple[list[Any], dict[str, Any], bool]) -> None:
-    items, attributes, writeable = state
+def _fill_objects(array: Array, state: tuple[list[Any], bool]) -> None:
+    items, writeable = state
     if array.dtype == object:
         copy_into(array, np.fromiter(items, object, len(items)).reshape(array.shape))
     else:
         copy_into(array, np.array(items, array.dtype).reshape(array.shape))
-    _fill(array, (attributes, writeable))
+    _set_writeable(array, writeable)
 
 
 def root_of(array: Array) -> Array:
@@ -357,9 +337,9 @@ class _Sharer(NamedTuple):
 
     obj: Any
     array: Array
-    """Its `window`."""
+    """The object's `window`."""
     is_new: bool
-    """Whether it is yet to be made at the other end, and can be made as a view."""
+    """Whether the object is yet to be made at the other end, and can be made as a view."""
 
 
 def choose_anchors(new: Iterable[Any], shared: Iterable[Any]) -> dict[int, Any]:

@@ -87,7 +87,7 @@ def _call_of(key: Any, mark: object, is_typed: bool) -> Call:
 
 
 def fill(cached: Any, entries: Entries) -> None:
-    """Replaces the entries. That waits until the arguments are complete, as it hashes them."""
+    """Replaces the entries, once their arguments are complete and so can be hashed."""
     finish_later(functools.partial(_write, cached, entries))
 
 
@@ -104,7 +104,8 @@ def _write(cached: Any, entries: Entries) -> None:
         fields[field] = id(answer)
         cached.cache_clear()
         for call, sent in pickle.loads(entries) if isinstance(entries, bytes) else entries:
-            with suppress(KeyError, TypeError):  # It has no result here, or an argument no hash.
+            # The call may have no result in this process, or an argument that has no hash.
+            with suppress(KeyError, TypeError):
                 result = sent[0] if sent else own[call]
                 if type(result) is not Placeholder:
                     cached(*call[0], **dict(call[1]))

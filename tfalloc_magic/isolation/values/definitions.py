@@ -122,15 +122,8 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def reduce_cell(cell: types.CellType) -> Reduction:
     """Reduces a closure's cell, which several functions may share."""
-    try:
-        return Reduction(_make_cell, (), _fill_cell, (cell.cell_contents,))
-    except ValueError:  # The cell is empty.
-        return Reduction(_make_cell, (), _fill_cell, ())
-
-
-def _make_cell() -> types.CellType:
-    """Returns an empty cell. Pickle cannot find the type by its name."""
-    return types.CellType()
+    contents = tuple(gc.get_referents(cell))  # Nothing, if the cell is empty.
+    return Reduction(modules.call, ("types", "CellType"), _fill_cell, contents)
 
 
 def _fill_cell(cell: types.CellType, state: tuple[Any, ...]) -> None:

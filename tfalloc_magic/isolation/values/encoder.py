@@ -69,6 +69,7 @@ from tfalloc_magic.isolation.values.records import (
 )
 from tfalloc_magic.isolation.values.watchdog import Abandoned, abandonable
 from tfalloc_magic.system import notices
+from tfalloc_magic.system.frontend import running_shell
 from tfalloc_magic.system.imports import package_of
 from tfalloc_magic.system.private_names import MissingName
 
@@ -78,6 +79,7 @@ VALUES = ATOMS | {
     pathlib.PosixPath, *(type(np.dtype(number)) for number in {*NUMBERS, np.bool_}),
 }  # fmt: skip
 DEFINITIONS = (type, types.FunctionType)
+_NUMPY_VALUES = (np.generic, np.dtype)
 _BY_TYPE: dict[type, Callable[[Any], Reduction]] = {
     **dict.fromkeys(CONTAINERS, instances.reduce),
     **dict.fromkeys(sets.KINDS, sets.reduce),
@@ -128,8 +130,8 @@ class Dispatcher:
         if cls is float and obj != obj and id(obj) not in NAMED_FLOATS:
             return Reduction(math.copysign, (math.nan, math.copysign(1, obj)), flags=FROZEN)
         if arrays.is_row(obj):
-            return arrays.reduce_row(obj)
-        if cls in VALUES or issubclass(cls, np.generic | np.dtype):
+            return arrays.reduce_subclass(obj)
+        if cls in VALUES or issubclass(cls, _NUMPY_VALUES):
             return Reduction(_identity, (obj,), flags=FROZEN | TOLERANT)
         if id(obj) in modules.library_tables:  # Not FROZEN: a cell may give its name to another.
             return modules.by_name(*modules.library_tables[id(obj)])._replace(flags=IMPORT)
@@ -164,8 +166,8 @@ class Dispatcher:
     def _reduce_instance(self, obj: Any) -> Reduction:
         """Reduces an instance of the user's class or of an ordinary library's."""
         cls = type(obj)
-        if cls.__name__.endswith("Shell") and "IPython" in sys.modules and obj is _running_shell():
-            return Reduction(_running_shell, (), flags=FROZEN)
+        if cls.__name__.endswith("Shell") and obj is running_shell():
+            return Reduction(running_shell, (), flags=FROZEN)
         home, package = sys.modules.get(cls.__module__), package_of(cls.__module__)
         if not (home and self.name_of(cls)) or modules.is_users(home):
             reduction = instances.reduce(obj)
@@ -232,10 +234,6 @@ def _reduce_class(cls: type) -> Reduction:
 
 def _identity(value: Any) -> Any:
     return value
-
-
-def _running_shell() -> Any:
-    return modules.find("IPython", "get_ipython")()
 
 
 def _public_name(obj: Any) -> tuple[str, str] | None:
@@ -401,7 +399,7 @@ def _sole_owned(parents: list[Any]) -> tuple[list[Any], bool]:
         if children and max(counts) > _SOLE:
             all_data = False
             children = [c for c, count in zip(children, counts, strict=True) if count <= _SOLE]
-        all_data = all_data and found <= ATOMS | NESTING
+        all_data = all_data and found - ATOMS <= NESTING
         owned += children
         parents = [child for child in children if type(child) in NESTING]
     return owned, all_data
@@ -470,7 +468,7 @@ class _Writer:
             if modules.is_always_there(name[0]):
                 _always_inline[id(obj)] = obj
             return self.in_framework or self.in_pandas or id(obj) in _always_inline
-        if issubclass(cls, np.generic | np.dtype):
+        if issubclass(cls, _NUMPY_VALUES):
             return len(self.links) >= _BULK or not arrays.is_row(obj)
         if cls is types.BuiltinFunctionType:
             is_method = not isinstance(obj.__self__, types.ModuleType)
@@ -514,13 +512,14 @@ class _Pickler(pickle.Pickler):
 
         Pickle asks no reducer about a float or a set, so such a reduction is returned from here.
         """
-        cls, writer = type(obj), self.writer
-        if cls is float and id(obj) in NAMED_FLOATS:
-            return NAMED_FLOATS[id(obj)]
-        if cls is float and obj != obj and not writer.in_pandas and len(writer.links) < _BULK:
-            return writer.link(obj)  # Any NaN has an identity, but data has too many to link.
-        if cls in VALUES:
+        cls = type(obj)
+        if cls is not float and cls in VALUES:  # Most parts end here.
             return None
+        writer = self.writer
+        if cls is float:
+            # Any NaN has an identity, but data has too many to link.
+            is_linked = obj != obj and not writer.in_pandas and len(writer.links) < _BULK
+            return NAMED_FLOATS.get(id(obj)) or (writer.link(obj) if is_linked else None)
         if cls is pickle.PickleBuffer:
             writer.buffers.append(obj.raw())
             return -len(writer.buffers)
@@ -542,7 +541,7 @@ class _Pickler(pickle.Pickler):
             return np.dtype, (obj.char,)  # Pickle would make a copy of NumPy's own.
         if cls in VALUES or issubclass(cls, _BY_NAME):
             return NotImplemented
-        if issubclass(cls, np.generic | np.dtype):
+        if issubclass(cls, _NUMPY_VALUES):
             reduction = instances.reduce_by_protocol(obj)
             level = [reduction.args, reduction.state]  # Only `obj` has the containers in these.
             while level := [part for part in level if type(part) in NESTING]:

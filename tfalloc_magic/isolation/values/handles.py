@@ -132,7 +132,7 @@ def _fill_bar(bar: Any, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> 
 
 # A `TemporaryDirectory` is deleted by one process, once nothing uses it. Every process gets an
 # object for the folder, but only the owner's has a live finalizer. A worker that returns a folder
-# of its own hands it over. The kernel has whatever a kept worker has, so the kernel's goes last.
+# of its own hands it over. The kernel has whatever a kept worker has, so it is the last user.
 
 _FINALIZER = Attribute("tempfile.TemporaryDirectory", "_finalizer")
 _by_path: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
@@ -175,14 +175,14 @@ def take_over_folder(folder: Any) -> None:
 
 
 def delete_own_folders() -> None:
-    """Deletes the folders that a worker still owns. The template's are frozen, and so not seen."""
+    """Deletes the folders that a worker still owns. `gc.freeze` hides the template's."""
     for candidate in gc.get_objects():
         if issubclass(type(candidate), tempfile.TemporaryDirectory):
             with suppress(Exception):  # Nothing may keep the worker from ending.
                 _FINALIZER(candidate)()  # One that has been handed over does nothing.
 
 
-# A tracker destroys each block of shared memory that its process has opened, when that ends. So a
+# When a process ends, its tracker destroys each block of shared memory that it has opened. So a
 # worker tracks only the blocks that it has created, and only until it hands one over.
 
 TRACKER = "multiprocessing.resource_tracker"

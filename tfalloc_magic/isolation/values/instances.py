@@ -168,7 +168,11 @@ def _attribute_state(obj: Any) -> Any:
 
 
 def _holds_users_data(cls: type) -> bool:
-    """A library's own dicts are held by the comparison too, and a framework's copy is edited."""
+    """Tells whether an alias of an instance's `__dict__` is the user's, and so must be kept.
+
+    The comparison of libraries holds their instances' dicts too, and a framework's reducer needs
+    a copy to edit.
+    """
     home = cls.__module__
     is_users = home in ("__main__", "argparse", "types") or modules.is_users(sys.modules.get(home))
     return is_users and not plugins.owner(cls)
@@ -231,16 +235,6 @@ def reduce_structure(obj: Any) -> Reduction:
     return Reduction(make_empty, args, fill_structure, state_of(obj))
 
 
-def from_protocol(parts: tuple[Any, ...]) -> Reduction:
-    """Converts what `__reduce__` returns into a reduction."""
-    make, args = parts[:2]
-    state, items, pairs, setter = (*parts[2:], None, None, None, None)[:4]
-    if state is None and items is None and pairs is None:
-        return Reduction(make, args)
-    items, pairs = (None if part is None else list(part) for part in (items, pairs))
-    return Reduction(make, args, _fill_by_protocol, (state, items, pairs, setter))
-
-
 def _fill_by_protocol(obj: Any, parts: tuple[Any, ...]) -> None:
     """Fills an object as pickle does, but first drops the items that it already has."""
     state, items, pairs, setter = parts
@@ -281,10 +275,14 @@ def reduce_by_protocol(obj: Any) -> Reduction:
         # A dict's or set's iterator gives a list of what is left. It could not take the position
         # of that list's iterator, whereas a deque's is made anew whenever it has moved.
         return Reduction(iter, (deque(parts[1][0]),))
-    # The object's own dict is not a value of its own.
-    if len(parts) > 2 and parts[2] is not None and parts[2] is attributes_of(obj):
-        parts = (*parts[:2], dict(parts[2]), *parts[3:])
-    return from_protocol(parts)
+    make, args = parts[:2]
+    state, items, pairs, setter = (*parts[2:], None, None, None, None)[:4]
+    if state is None and items is None and pairs is None:
+        return Reduction(make, args)
+    if state is not None and state is attributes_of(obj):  # That dict is not a value of its own.
+        state = dict(state)
+    items, pairs = (None if part is None else list(part) for part in (items, pairs))
+    return Reduction(make, args, _fill_by_protocol, (state, items, pairs, setter))
 
 
 def reduce(obj: Any) -> Reduction:
@@ -292,7 +290,7 @@ def reduce(obj: Any) -> Reduction:
     cls = type(obj)
     if cls in FILLS:
         return Reduction(cls, (), FILLS[cls], obj.copy(), CONTAINER)
-    if reduction := handles.reduce(obj) or _reduce_derived(obj):
+    if reduction := handles.reduce(obj):
         return reduction
     if cls in WEAK:
         items = list(obj) if cls is weakref.WeakSet else list(obj.items())
@@ -345,11 +343,26 @@ def _close_until_needed(handler: Any) -> None:
         handler.release()
 
 
+# The standard types that need a reducer
+
+_VIEWS = {
+    type(getattr(mapping, name)()): name
+    for mapping in (dict[str, None](), OrderedDict[str, None]())
+    for name in ("keys", "values", "items")
+}
+# What each of these classes takes besides a name. cloudpickle has a reducer for TypeVar.
+_TYPE_NAMES = {
+    "NewType": ("__supertype__",), "TypeAliasType": ("__value__",), "ParamSpec": (),
+    "TypeVarTuple": (),
+}  # fmt: skip
+_MATCHERS = ("match", "fullmatch", "search")
+
+
 def _reduce_builtin(obj: Any) -> Reduction | None:
-    """Reduces the standard types that pickle refuses, or could not update in place."""
+    """Reduces the standard types that pickle refuses, cannot update or cuts off from a source."""
     cls = type(obj)
     if cls in _LOCKS:
-        return Reduction(_make_lock, (_LOCKS[cls],), flags=FROZEN)
+        return Reduction(modules.call, ("threading", _LOCKS[cls]), flags=FROZEN)
     if cls in (bytearray, array.array):
         args = (obj.typecode,) if cls is array.array else ()
         return Reduction(cls, args, _fill_bytes, PickleBuffer(bytes(obj)))
@@ -358,9 +371,9 @@ def _reduce_builtin(obj: Any) -> Reduction | None:
     if cls is threading.local:
         return Reduction(cls, (), _fill_local, dict(vars(obj)))
     if cls is weakref.ref:
-        return Reduction(_make_weak_reference, (obj(),), flags=FROZEN)
+        return Reduction(_make_weak, ("ref", obj()), flags=FROZEN)
     if cls in weakref.ProxyTypes:
-        return Reduction(_make_weak_proxy, (_behind(obj),), flags=FROZEN)
+        return Reduction(_make_weak, ("proxy", _behind(obj)), flags=FROZEN)
     if issubclass(cls, tuple) and hasattr(cls, "_fields") and "__reduce__" not in vars(cls):
         # A subclass may have attributes too, as the results of SciPy's tests do.
         fill = _fill_attributes if cls.__dictoffset__ else None
@@ -368,7 +381,16 @@ def _reduce_builtin(obj: Any) -> Reduction | None:
         return Reduction(_make_tuple, (cls, items), fill, _attribute_state(obj), TOLERANT)
     if issubclass(cls, BaseException):
         return _reduce_error(obj)
-    return None
+    if cls in _VIEWS:  # A view's `mapping` attribute is only a read-only proxy.
+        return Reduction(_view, (gc.get_referents(obj)[0], _VIEWS[cls]), flags=FROZEN)
+    if cls is types.MappingProxyType:
+        mapping = gc.get_referents(obj)[0]
+        return Reduction(modules.call, ("types", "MappingProxyType", mapping), flags=FROZEN)
+    if cls is memoryview:
+        return _reduce_memory(obj)
+    if cls is re.Match:
+        return _reduce_match(obj)
+    return _reduce_type_name(obj) if cls.__module__ == "typing" else None
 
 
 def reduce_path(path: pathlib.Path) -> Any:
@@ -380,12 +402,9 @@ def _make_path(text: str) -> pathlib.Path:
     return pathlib.Path(text)
 
 
-def _make_lock(kind: str) -> Any:
-    return getattr(threading, kind)()
-
-
-def _make_weak_reference(target: Any) -> Any:
-    return weakref.ref(set() if target is None else target)  # A dead one needs a dying target.
+def _make_weak(kind: str, target: Any) -> Any:
+    """Returns a weak reference or proxy. A dead one needs a target that dies at once."""
+    return getattr(weakref, kind)(set() if target is None else target)
 
 
 def _behind(proxy: Any) -> Any:
@@ -393,10 +412,6 @@ def _behind(proxy: Any) -> Any:
     with suppress(ReferenceError):
         return proxy.__repr__.__self__
     return None
-
-
-def _make_weak_proxy(target: Any) -> Any:
-    return weakref.proxy(set() if target is None else target)
 
 
 def _fill_weak(obj: Any, items: list[Any]) -> None:
@@ -436,35 +451,6 @@ def _make_error(cls: type, base: Any, args: tuple[Any, ...]) -> Any:
     return error
 
 
-# Objects that pickle refuses, or would cut off from their source
-
-_VIEWS = {
-    type(getattr(mapping, name)()): name
-    for mapping in (dict[str, None](), OrderedDict[str, None]())
-    for name in ("keys", "values", "items")
-}
-# What each of these classes takes besides a name. cloudpickle has a reducer for TypeVar.
-_TYPE_NAMES = {
-    "NewType": ("__supertype__",), "TypeAliasType": ("__value__",), "ParamSpec": (),
-    "TypeVarTuple": (),
-}  # fmt: skip
-_MATCHERS = ("match", "fullmatch", "search")
-
-
-def _reduce_derived(obj: Any) -> Reduction | None:
-    """Reduces a dict's view, a memoryview, a match or a name for a type. Otherwise returns None."""
-    cls = type(obj)
-    if cls in _VIEWS:  # Its `mapping` attribute is only a read-only proxy.
-        return Reduction(_view, (gc.get_referents(obj)[0], _VIEWS[cls]), flags=FROZEN)
-    if cls is types.MappingProxyType:
-        return Reduction(_make_proxy, (gc.get_referents(obj)[0],), flags=FROZEN)
-    if cls is memoryview:
-        return _reduce_memory(obj)
-    if cls is re.Match:
-        return _reduce_match(obj)
-    return _reduce_type_name(obj) if cls.__module__ == "typing" else None
-
-
 def _reduce_type_name(obj: Any) -> Reduction | None:
     """Reduces the notebook's names for types, which pickle would look up in `__main__`."""
     kind = type(obj).__name__
@@ -476,7 +462,7 @@ def _reduce_type_name(obj: Any) -> Reduction | None:
 
 
 def _make_type_name(cls: Any, arguments: tuple[Any, ...], parameters: tuple[Any, ...]) -> Any:
-    # Each of them takes its module from the globals of its caller.
+    # Each of these classes takes its module from the globals of its caller.
     scope = {"__name__": "__main__", "make": cls, "arguments": arguments}
     scope["options"] = {"type_params": parameters} if parameters else {}
     return eval("make(*arguments, **options)", scope)
@@ -486,10 +472,6 @@ def _view(mapping: Any, name: str) -> Any:
     """Returns a view of a mapping, past any override in a subclass."""
     base = OrderedDict if isinstance(mapping, OrderedDict) else dict
     return getattr(base, name)(mapping)
-
-
-def _make_proxy(mapping: Any) -> Any:
-    return types.MappingProxyType(mapping)  # Pickle cannot find the type by its name.
 
 
 def _reduce_memory(view: memoryview) -> Reduction | None:

@@ -175,12 +175,18 @@ def find(module: str, path: str) -> Any:
     return found
 
 
+def call(module: str, path: str, *args: Any) -> Any:
+    """Calls a module's member, for a class that pickle cannot find by its own name."""
+    return find(module, path)(*args)
+
+
 def name_of(obj: Any) -> tuple[str, str] | None:
     """Returns the module and the path under which another process finds a function or class."""
     name, path = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
     if not isinstance(name, str) or name == "__main__" or name not in sys.modules:
         return None
-    if not _can_be_imported(name) or (type(obj) is FunctionType and _has_no_name(obj)):
+    is_by_value = type(obj) is FunctionType and (is_notebooks(obj) or obj in sent_by_value)
+    if is_by_value or not _can_be_imported(name):
         return None
     if isinstance(path, str) and "<locals>" not in path:
         name, path = _PORTABLE.get(name, name), _PORTABLE.get(f"{name}.{path}", path)
@@ -190,10 +196,6 @@ def name_of(obj: Any) -> tuple[str, str] | None:
     if type(obj) is FunctionType and is_users(sys.modules[name]):
         return None  # The variable that holds it may hold another one after an import.
     return member_name(name, obj)
-
-
-def _has_no_name(function: FunctionType) -> bool:
-    return is_notebooks(function) or function in sent_by_value
 
 
 def find_displaced(module: str, name: str) -> Any:
@@ -310,7 +312,7 @@ setup_values = SimpleNamespace()
 
 
 def setup_value_names() -> dict[int, tuple[str, str]]:
-    """Returns the module and the path under which each of them is found."""
+    """Returns, by id, the module and the path under which each of `setup_values` is found."""
     return {
         id(value): (__name__, f"setup_values.{key}") for key, value in vars(setup_values).items()
     }

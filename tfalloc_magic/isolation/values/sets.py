@@ -156,12 +156,12 @@ def _write_table(group: Any, items: dict[int, Any], hashes: "array[int]") -> Non
 
 
 class _Order(NamedTuple):
-    """What such a set remembers."""
+    """What a set remembers if no table can give its order."""
 
     ids: "array[int]"
-    """Those of the items, which so are freed when they are removed."""
+    """Only the items' ids, so that an item is freed when it is removed from the set."""
     layout: bytes
-    """It may fit again in the next process."""
+    """The layout that arrived, which may fit again in the next process."""
     to_pop: list[Any]
 
 
@@ -228,7 +228,7 @@ class OrderedSet(_Ordered, set[Any]):
 
 
 class OrderedFrozenSet(_Ordered, frozenset[Any]):
-    """What a frozenset becomes there."""
+    """What a frozenset becomes where its items hash differently."""
 
     __slots__ = ()
 

@@ -267,6 +267,7 @@ def _unpark(record: Record) -> Any:
 # What a kernel can say of a parked value without building it
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
+_NUMPY_NUMBERS = (np.number, np.bool_)
 
 
 def summarise(obj: Any, attributes: dict[str, Any]) -> Summary:
@@ -275,11 +276,11 @@ def summarise(obj: Any, attributes: dict[str, Any]) -> Summary:
     values = {name: value for name, value in attributes.items() if not name.startswith("_")}
     names = (*values, *members)
     # A property that only returns a plain attribute, as `name` does `_name`, is cheap and safe.
-    for name in properties:
-        if _is_plain(attributes.get(f"_{name}", obj)):
+    for name, private in properties.items():
+        if private in attributes and _is_plain(attributes[private]):
             with suppress(Exception):
                 values[name] = getattr(obj, name)
-    numbers = {k: v.item() for k, v in values.items() if issubclass(type(v), np.number | np.bool_)}
+    numbers = {k: v.item() for k, v in values.items() if issubclass(type(v), _NUMPY_NUMBERS)}
     return Summary(base, names, {k: v for k, v in (values | numbers).items() if _is_plain(v)})
 
 
@@ -288,10 +289,13 @@ def _is_plain(value: Any) -> bool:
 
 
 @per_class
-def _of_class(cls: type) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
-    """Returns the nearest class that can be imported, what the others add, and the properties."""
+def _of_class(cls: type) -> tuple[str, tuple[str, ...], dict[str, str]]:
+    """Returns the nearest class that can be imported, what the others add, and the properties.
+
+    Each property comes with the name of the private attribute that it may return.
+    """
     depth, name = next((i, n) for i, c in enumerate(cls.__mro__) if (n := modules.name_of(c)))
     added = [key for own in cls.__mro__[:depth] for key in vars(own) if not key.startswith("_")]
     members = {key: value for own in cls.__mro__[::-1] for key, value in vars(own).items()}
-    properties = [key for key, value in members.items() if type(value) is property]
-    return ".".join(name), tuple(added), tuple(properties)
+    properties = {key: f"_{key}" for key, value in members.items() if type(value) is property}
+    return ".".join(name), tuple(added), properties
