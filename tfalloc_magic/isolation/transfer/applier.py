@@ -81,8 +81,8 @@ class ChangeApplier:
             else:
                 self._updates.append((entry, record))
             entry.scattered = entry.scattered or bool(content.flags & SCATTERED)
+            entry.parked_there = row.parked
             self._records[entry] = record
-            (shared.parked_there.add if row.parked else shared.parked_there.discard)(entry)
         for row, record in zip(rows, self._records.values(), strict=True):
             record.links = [shared.by_key[key].obj for key in row.links]
 
@@ -138,7 +138,7 @@ class ChangeApplier:
         self._replaced = []
         for entry in list(self.missed):
             record = self._records[entry]
-            if len(record.buffers) >= record.content.head_buffers:
+            if record.has_buffers:
                 self._replaced.append((entry, entry.obj))
                 self._shared.repoint(entry, record)
                 del self.missed[entry]
@@ -236,7 +236,6 @@ class ChangeApplier:
         rebuilt = []
         for entry, record in self._records.items():
             flags = record.content.flags
-            lacks_buffer = len(record.buffers) < record.content.head_buffers
             if record is entry.obj and record.value is UNSET:
                 entry.set_baseline(record)
             elif entry in self._shared.batches:
@@ -247,9 +246,9 @@ class ChangeApplier:
                 or (flags & TENSOR and self._shared.in_worker)
             ):
                 entry.freeze()
-            elif lacks_buffer or flags & TENSOR or entry in self.missed:
+            elif not record.has_buffers or flags & TENSOR or entry in self.missed:
                 rebuilt.append(entry)
-            elif flags & (FROZEN | NEEDS_FRAMEWORK) or entry in self._shared.parked_there:
+            elif flags & (FROZEN | NEEDS_FRAMEWORK) or entry.parked_there:
                 # Reading a model back would cost more than a change that is reported in vain.
                 entry.set_baseline(record)
             else:

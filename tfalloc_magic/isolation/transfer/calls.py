@@ -39,7 +39,7 @@ def pack_call(
 ) -> tuple[Payload, list[str]]:
     """Packs a call with the variables that its code reads. Also returns the notices."""
     scanner, message, notices = scan_call(function, args, kwargs)
-    return scanner.pack(message), notices
+    return scanner.pack(message)[0], notices
 
 
 def scan_call(
@@ -109,7 +109,7 @@ class Outcome:
         scanner.select([root])
         notices = scanner.notices({"the result": root}, inputs.NOT_RETURNED)
         try:
-            return scanner.pack(Result(root.key, notices))
+            return scanner.pack(Result(root.key, notices))[0]
         except (TravelError, MemoryError) as error:
             if not (cause := shortage(error)):
                 raise
@@ -130,32 +130,26 @@ def unpack_result(unpacked: Unpacked, function: Any) -> tuple[Any, list[str]]:
     return value, [text[:1].upper() + text[1:] for text in result.notices + applier.notices]
 
 
-def describe_error(error: BaseException) -> list[Raised]:
-    """Describes an error with its traceback, and the errors that led to it, for an `Outcome`."""
+def describe_error(error: BaseException) -> dict[int, Raised]:
+    """Describes an error and then those that led to it, by their ids, for an `Outcome`."""
     from tblib import Traceback  # Late, as few calls fail.
 
-    chain, rows = [error], []
-
-    def position(other: BaseException | None) -> int | None:
-        if other is None:
-            return None
-        if not any(other is known for known in chain):
-            chain.append(other)
-        return next(index for index, known in enumerate(chain) if known is other)
-
-    for item in chain:  # The chain grows as `position` finds more.
-        frames = item.__traceback__
-        row = Raised(
-            item,
-            tuple((cls.__module__, cls.__name__) for cls in type(item).__mro__[:-1]),
-            _text(item),
-            Traceback(frames).as_dict() if frames else None,
-            [definitions.source_of(frame.f_code.co_filename) for frame, _ in walk_tb(frames)],
-            position(item.__cause__),
-            position(item.__context__),
-            item.__suppress_context__,
-        )
-        rows.append(row)
+    rows: dict[int, Raised] = {}
+    chain: list[BaseException | None] = [error]
+    for item in chain:  # The chain grows.
+        if item is not None and id(item) not in rows:
+            frames = item.__traceback__
+            chain += [item.__cause__, item.__context__]
+            rows[id(item)] = Raised(
+                item,
+                tuple((cls.__module__, cls.__name__) for cls in type(item).__mro__[:-1]),
+                _text(item),
+                Traceback(frames).as_dict() if frames else None,
+                [definitions.source_of(frame.f_code.co_filename) for frame, _ in walk_tb(frames)],
+                id(item.__cause__),
+                id(item.__context__),
+                item.__suppress_context__,
+            )
     return rows
 
 
@@ -163,19 +157,20 @@ def unpack_error(unpacked: Unpacked, function: Any) -> BaseException:
     """Returns the error that `function` has raised, or an imitation if it cannot be built here."""
     from tblib import Traceback
 
-    rows: list[Raised] = unpack_result(unpacked, function)[0]
-    chain = [row.error if isinstance(row.error, BaseException) else _imitate(row) for row in rows]
-    for row, error in zip(rows, chain, strict=True):
+    rows: dict[int, Raised] = unpack_result(unpacked, function)[0]
+    chain = {key: _error_of(row) for key, row in rows.items()}
+    for row, error in zip(rows.values(), chain.values(), strict=True):
         if row.traceback:
             error.__traceback__ = Traceback.from_dict(row.traceback).as_traceback()
-        error.__cause__ = None if row.cause is None else chain[row.cause]
-        error.__context__ = None if row.context is None else chain[row.context]
+        error.__cause__, error.__context__ = chain.get(row.cause), chain.get(row.context)
         error.__suppress_context__ = row.suppress_context
-    return chain[0]
+    return next(iter(chain.values()))
 
 
-def _imitate(row: Raised) -> BaseException:
-    """Returns an error with the same message, and a class of the same name."""
+def _error_of(row: Raised) -> BaseException:
+    """Returns the error if it was built, or else one with its message and its class's name."""
+    if isinstance(row.error, BaseException):
+        return row.error
     cls = _look_alike(row.ancestry)
     error = cls.__new__(cls)  # A built-in error's `__init__` may want other arguments.
     error.args = (row.text,)

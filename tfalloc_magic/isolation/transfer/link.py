@@ -151,7 +151,7 @@ class KernelLink:
             deleted=outdated - set(current),
             untouched=untouched,
         )
-        payload, files = scanner.pack_with_files(message, in_band=scanner.size() < _SMALL)
+        payload, files = scanner.pack(message, in_band=scanner.size() < _SMALL)
         with payload.closed_on_error():
             scanner.remember(files)
         self._seen = current

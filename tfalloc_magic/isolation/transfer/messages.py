@@ -118,7 +118,7 @@ class Call(NamedTuple):
 
 
 class Result(NamedTuple):
-    """A worker's answer to a call. For an error, the value is a list of `Raised`."""
+    """A worker's answer to a call. For an error, the value is what `describe_error` returns."""
 
     key: int
     notices: list[str]
@@ -134,7 +134,7 @@ class Raised(NamedTuple):
     traceback: dict[str, Any] | None
     sources: list[object]
     """The texts of the cells in the traceback, which enter `linecache` as they arrive."""
-    cause: int | None
-    """Like `context`, a position in the chain."""
-    context: int | None
+    cause: int
+    """Like `context`, the id that the other error, or None, had in the worker."""
+    context: int
     suppress_context: bool

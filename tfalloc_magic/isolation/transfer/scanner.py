@@ -21,7 +21,7 @@ from tfalloc_magic.isolation.transfer.shared_objects import (
     SAME_BUFFER,
     Entry,
     SharedObjects,
-    holders,
+    spread,
 )
 from tfalloc_magic.isolation.values import arrays, buffers, handles, modules
 from tfalloc_magic.isolation.values.analysis import ANY_VALUE
@@ -108,7 +108,7 @@ class VisitedGraph:
     def holders_of_parked(self) -> set[Entry]:
         """Returns the visited objects that need a framework, or hold one that does."""
         parked = {entry: "" for entry in self._links if self._flags(entry) & NEEDS_FRAMEWORK}
-        found = set(holders(parked, self._parents_of))
+        found = set(spread(parked, self._parents_of))
         self._parents = None  # More may be visited.
         return found
 
@@ -125,25 +125,15 @@ class VisitedGraph:
         """Tells whether an object will arrive as a placeholder."""
         return bool(self._flags(entry) & FAILED)
 
-    def reachable(
-        self, roots: Iterable[Entry], enter: Callable[[Entry], bool] = lambda entry: True
-    ) -> dict[Entry, Entry]:
+    def reachable(self, roots: Iterable[Entry]) -> dict[Entry, Entry]:
         """Returns each entry under the roots, with the root that it was first reached from."""
-        owners = {root: root for root in roots}
-        stack = list(owners)[::-1]
-        while stack:
-            parent = stack.pop()
-            for child in self._links.get(parent, ()):
-                if child not in owners and enter(child):
-                    owners[child] = owners[parent]
-                    stack.append(child)
-        return owners
+        return spread({root: root for root in roots}, lambda entry: self._links.get(entry, ()))
 
     def variables_holding(
         self, parts: Mapping[Entry, str], named: Mapping[str, Entry]
     ) -> dict[str, str]:
         """Returns the names of the variables that hold one of the parts, each with its text."""
-        found = holders(parts, self._parents_of)
+        found = spread(parts, self._parents_of)
         return {name: found[entry] for name, entry in named.items() if entry in found}
 
 
@@ -169,7 +159,7 @@ class ChangeScanner(VisitedGraph):
         self._notes: dict[Entry, list[str]] = {}
         self._new_arrays: list[Entry] = []
         self._seconds: dict[Entry, float] = {}  # How long each visit took.
-        self._selected: list[Entry] = []
+        self._selected: dict[Entry, int] = {}  # What is to be packed, and about how many bytes.
         self._earlier: dict[Entry, tuple[Any, ...]] = {}  # The baselines that `remember` replaced.
 
     def trust(self, keys: Collection[int]) -> None:
@@ -223,7 +213,7 @@ class ChangeScanner(VisitedGraph):
                 self._links[entry] = []
                 stack += [draft, *draft.outside]
             elif entry.content is None and self._may_become_view(entry.obj):
-                self._links[entry] = []  # This may be a view of an array that is yet to come.
+                self._links[entry] = []  # The object may be a view of an array that is yet to come.
                 self._new_arrays.append(entry)
                 if arrays.window(entry.obj).dtype.hasobject:  # Its items cannot wait.
                     stack += self._examine(entry)
@@ -371,18 +361,22 @@ class ChangeScanner(VisitedGraph):
         """Chooses what to pack: all that the other end lacks of these roots, and every change."""
         changed = [e for e, change in self._changes.items() if change != SAME and e.shared]
         fresh = [root for root in roots if not root.shared]
-        self._selected = list(self.reachable([*fresh, *changed], lambda entry: not entry.shared))
-        for entry in self._selected:
+        lacking = spread(
+            dict.fromkeys([*fresh, *changed]),
+            lambda entry: [part for part in self._links.get(entry, ()) if not part.shared],
+        )
+        self._selected = {entry: self._size_of(entry) for entry in lacking}
+        for entry in lacking:
             entry.notes = self._notes.get(entry, [])
 
     def size(self) -> int:
         """Returns about how many bytes have been selected."""
-        return sum(map(self._size_of, self._selected))
+        return sum(self._selected.values())
 
     def costliest(self, named: Mapping[str, Entry]) -> tuple[float, str]:
         """Returns about how many seconds the slowest of these variables costs, and its name."""
         costs = {entry: self._seconds.get(entry, 0) for entry in named.values()}
-        sizes = {entry: size for entry in self._selected if (size := self._size_of(entry)) > LARGE}
+        sizes = {entry: size for entry, size in self._selected.items() if size > LARGE}
         owners = self.reachable(costs) if sizes else {}
         for entry in sizes.keys() & owners.keys():
             costs[owners[entry]] += sizes[entry] / _BYTES_PER_SECOND
@@ -398,7 +392,7 @@ class ChangeScanner(VisitedGraph):
 
     def withhold_largest(self, roots: Iterable[Entry], why: str) -> bool:
         """Leaves the largest values out of the next `select`. Returns whether any was left."""
-        sizes = {e: self._size_of(e) for e in self._selected if not self.failed(e)}
+        sizes = {entry: size for entry, size in self._selected.items() if not self.failed(entry)}
         chosen = _largest(
             roots, self._links, sizes, lambda e: bool(self._flags(e) & (CONTAINER | TOLERANT))
         )
@@ -442,9 +436,14 @@ class ChangeScanner(VisitedGraph):
             for holder in self._parents_of(entry) or [entry]
         )
 
-    def pack(self, message: object) -> Payload:
-        """Packs a message with the selected records, for a transfer that no other will follow."""
-        return buffers.pack(*self._contents(message))[0]
+    def pack(self, message: object, in_band: bool = False) -> tuple[Payload, dict[int, int]]:
+        """Packs a message with the selected records, and with no file if `in_band`.
+
+        Also returns, for `remember`, the buffers' own files by the buffers' ids.
+        """
+        contents, data = self._contents(message)
+        payload, own = buffers.pack(contents, data, in_band=in_band)
+        return payload, {id(data[index]): fd for index, fd in own.items()}
 
     def pack_later(self, message: object, copies: SharedBuffers) -> Callable[[], Payload]:
         """Copies the selected records as they are now, and returns the function that packs them."""
@@ -455,14 +454,6 @@ class ChangeScanner(VisitedGraph):
         contents, data = self._contents(message)
         data = list(map(copies.copy_of, data))
         return lambda: buffers.pack(contents, data, copies)[0]
-
-    def pack_with_files(self, message: object, in_band: bool) -> tuple[Payload, dict[int, int]]:
-        """Packs, with no file if `in_band`. Also returns the buffers' own files, by their ids."""
-        contents, data = self._contents(message)
-        if in_band:
-            return buffers.pack_in_band(contents, data), {}
-        payload, own = buffers.pack(contents, data)
-        return payload, {id(data[index]): fd for index, fd in own.items()}
 
     def remember(self, files: Mapping[int, int]) -> None:
         """Makes the selected records the baselines."""

@@ -6,8 +6,9 @@ A baseline is an object's state as of the last transfer. Comparing with it tells
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, KeysView, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from tfalloc_magic.isolation.values import buffers
 from tfalloc_magic.isolation.values.batches import Batch, Snapshot
@@ -26,6 +27,7 @@ from tfalloc_magic.isolation.values.records import (
 # REPLACED needs a new one. SAME_BUFFER is CHANGED for an array whose content need not be sent.
 SAME, SAME_BUFFER, CHANGED, REPLACED = range(4)
 _FEW = 8
+T = TypeVar("T")
 
 
 class ComparedRecord(Record):
@@ -38,21 +40,20 @@ class ComparedRecord(Record):
         self.change, self.snapshot = change, snapshot
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Entry:
     """One object, or one parked record, with its baseline. Its key is the same at both ends."""
 
-    __slots__ = ("content", "fingerprints", "key", "links", "notes", "obj", "scattered", "shared")
-
-    def __init__(self, key: int, obj: Any) -> None:
-        self.key = key
-        self.obj = obj
-        self.shared = False  # The other end has the object.
-        self.scattered = False  # At the other end, this array has another layout.
-        self.notes: list[str] = []  # Notices that have not been given yet.
-        # The baseline:
-        self.content: Content | None = None
-        self.links: list[Any] = []
-        self.fingerprints: list[Any] = []
+    key: int
+    obj: Any
+    shared: bool  # The other end has the object.
+    scattered: bool = False  # At the other end, this array has another layout.
+    parked_there: bool = False  # The other end had only a record when it last sent the object.
+    notes: Sequence[str] = ()  # Notices that have not been given yet.
+    # The baseline:
+    content: Content | None = None
+    links: Sequence[Any] = ()
+    fingerprints: Sequence[Any] = ()
 
     @property
     def flags(self) -> int:
@@ -104,17 +105,17 @@ class Entry:
         return SAME_BUFFER if new.flags & ARRAY and len(same) == new.head_buffers == 1 else CHANGED
 
 
-def holders(
-    parts: Mapping[Entry, str], parents_of: Callable[[Entry], Iterable[Entry]]
-) -> dict[Entry, str]:
-    """Returns the parts and all that hold one, at any depth, each with the text of its part."""
-    found, stack = dict(parts), list(parts)
+def spread(
+    labels: Mapping[Entry, T], next_to: Callable[[Entry], Iterable[Entry]]
+) -> dict[Entry, T]:
+    """Returns these entries and all that `next_to` leads to, each with the label of its start."""
+    found, stack = dict(labels), list(labels)[::-1]
     while stack:
-        part = stack.pop()
-        for parent in parents_of(part):
-            if parent not in found:
-                found[parent] = found[part]
-                stack.append(parent)
+        entry = stack.pop()
+        for other in next_to(entry):
+            if other not in found:
+                found[other] = found[entry]
+                stack.append(other)
     return found
 
 
@@ -143,16 +144,13 @@ class SharedObjects:
         self._by_id: dict[int, Entry] = {}
         self.batches: dict[Entry, None] = {}
         """The entries of the batches, but for those that are parked."""
-        self.parked_there: set[Entry] = set()
-        """The objects that the other end had only as a record when it last sent them."""
         self._owners: dict[int, Batch] = {}
         self._unindexed: list[Batch] = []
         self.add(self.namespace, 0).freeze()
 
     def add(self, obj: Any, key: int | None = None) -> Entry:
         """Makes an entry. An object that comes with a key came from the other end."""
-        entry = Entry(next(self._keys) if key is None else key, obj)
-        entry.shared = key is not None
+        entry = Entry(next(self._keys) if key is None else key, obj, shared=key is not None)
         self.by_key[entry.key] = entry
         self._by_id.setdefault(id(obj), entry)
         return entry
@@ -187,8 +185,8 @@ class SharedObjects:
 
     def came_built(self, obj: Any) -> bool:
         """Tells whether the kernel has sent this object, and had the object itself."""
-        entry = self._by_id.get(id(obj))
-        return bool(entry and entry.key % 2 == 0 and entry not in self.parked_there)
+        entry = self.find(obj)
+        return bool(entry and entry.key % 2 == 0 and not entry.parked_there)
 
     def forget_undelivered_batches(self) -> None:
         """Breaks up the batches that never reached the other end, as they may be out of date."""
@@ -210,9 +208,9 @@ class SharedObjects:
         parents: dict[Entry | None, list[Entry]] = defaultdict(list)
         for entry in self.by_key.values():
             for link in entry.links:
-                parents[self._by_id.get(id(canonical(link)))].append(entry)
-        found = holders(parts, parents.__getitem__)
-        entries = {name: self._by_id.get(id(canonical(value))) for name, value in variables.items()}
+                parents[self.find(canonical(link))].append(entry)
+        found = spread(parts, parents.__getitem__)
+        entries = {name: self.find(canonical(value)) for name, value in variables.items()}
         return {name: found[entry] for name, entry in entries.items() if entry in found}
 
     def repoint(self, entry: Entry, obj: Any) -> None:
@@ -224,7 +222,7 @@ class SharedObjects:
             self._note_batch(entry)
 
     def _unlist(self, entry: Entry) -> None:
-        if self._by_id.get(id(entry.obj)) is entry:
+        if self.find(entry.obj) is entry:
             del self._by_id[id(entry.obj)]
 
     def forget(self, keys: Iterable[int]) -> None:
@@ -234,7 +232,6 @@ class SharedObjects:
             if key and key in self.by_key:
                 self._unlist(entry := self.by_key.pop(key))
                 self.batches.pop(entry, None)
-                self.parked_there.discard(entry)
         if len(self.batches) < before:
             self._owners, self._unindexed = {}, [entry.obj for entry in self.batches]
 

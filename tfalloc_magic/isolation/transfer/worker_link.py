@@ -76,8 +76,7 @@ class Return:
         fresh = {name: entry for name, entry in self._named.items() if name in changed}
         self._fresh = inputs.in_building_order(scanner, fresh)
         self._select()
-        self._in_band = self._remembered = False
-        self._size = 0
+        self._in_band = False
         self.message: CellOutputs
         """What `pack` has sent."""
 
@@ -101,9 +100,8 @@ class Return:
             if refusal:
                 self._give_way(refusal)
             self.message = self._complete(message)
-            self._size = self._scanner.size()
             try:
-                payload, files = self._scanner.pack_with_files(self.message, self._in_band)
+                payload, files = self._scanner.pack(self.message, self._in_band)
             except (TravelError, MemoryError) as error:
                 if not (cause := shortage(error)):
                     raise
@@ -111,12 +109,12 @@ class Return:
                 continue
             if not message.final:  # Now, since a thread may go on changing the values.
                 with payload.closed_on_error():
-                    self._remember(files)
+                    self._scanner.remember(files)
             return payload
 
     def refusal(self, why: str) -> Refusal:
         """Describes the latest attempt, as one that has failed."""
-        return Refusal(why, self._size, self._in_band)
+        return Refusal(why, self._scanner.size(), self._in_band)
 
     def _give_way(self, refusal: Refusal) -> None:
         """Goes without files if the refused attempt was small enough, and otherwise sends less."""
@@ -153,14 +151,10 @@ class Return:
         """Returns the variables that cannot go whole this time, each with the reason."""
         return self._scanner.variables_holding(self._scanner.withheld, self._named)
 
-    def _remember(self, files: dict[int, int]) -> None:
-        self._remembered = True
-        self._scanner.remember(files)
-
     def confirm(self, missed: Collection[int]) -> None:
         """Counts the return as delivered, but for the objects with these keys."""
-        if not self._remembered:  # The return was to be the last, but the worker stays.
-            self._remember({})
+        if self.message.final:  # The return was to be the last, but the worker stays.
+            self._scanner.remember({})
         self._scanner.take_back([self._shared.by_key[key] for key in missed])
         self._shared.forget(self.message.forgotten)
 

@@ -14,6 +14,7 @@ import errno
 import functools
 import hashlib
 import heapq
+import io
 import mmap
 import os
 import pickle
@@ -111,14 +112,11 @@ def overwritten() -> list[Mapping]:
     found = []
     with suppress(OSError):
         for region in list(_writable.values()):
-            starts = range(address(region), address(region) + len(region), _step(region))
+            step = max(mmap.PAGESIZE, len(region) // _SAMPLES)
+            starts = range(address(region), address(region) + len(region), step)
             if 2 * sum(_has_own_pages(start, 1) for start in starts) > len(starts):
                 found.append(region)
     return found if found and _pagemap_tells() else []
-
-
-def _step(region: Mapping) -> int:
-    return max(mmap.PAGESIZE, len(region) // _SAMPLES)
 
 
 def detach(region: Mapping) -> None:
@@ -227,17 +225,6 @@ def _write(buffers: Sequence[memoryview]) -> int:
     return fd
 
 
-def _read(fd: int, offset: int, size: int) -> memoryview:
-    """Returns a writable copy of a part of a file. One read gives at most 2 GiB."""
-    buffer, done = memoryview(bytearray(size)), 0
-    while done < size:
-        count = os.preadv(fd, [buffer[done:]], offset + done)
-        if not count:
-            raise EOFError("a file is cut short")
-        done += count
-    return buffer
-
-
 class SharedBuffers:
     """Copies of what the tasks of a sweep were given. What has not changed is copied only once."""
 
@@ -286,9 +273,9 @@ class SharedBuffers:
         """Returns a new descriptor of a file with what `copy_of` has returned."""
         with self._lock:
             if (key := address(copy)) not in self._files:
-                # The entry holds the first copy, whose address so cannot come to mean another.
+                # The entry keeps `copy` mapped, so that no other copy can get its address.
                 self._files[key] = self._files.pop(address(self._store(copy)))[0], copy
-            self._files[key] = self._files.pop(key)  # It is now the last to be dropped.
+            self._files[key] = self._files.pop(key)  # Files are closed oldest first.
             return os.dup(self._files[key][0])
 
     def close(self) -> None:
@@ -300,33 +287,34 @@ class SharedBuffers:
 
 
 def pack(
-    message: Any, buffers: Sequence[memoryview], shared: SharedBuffers | None = None
+    message: Any,
+    buffers: Sequence[memoryview],
+    shared: SharedBuffers | None = None,
+    in_band: bool = False,
 ) -> tuple[Payload, dict[int, int]]:
-    """Returns the payload, and by index the descriptors of the buffers with their own files."""
+    """Returns the payload, and by index the descriptors of the buffers with their own files.
+
+    The message's pickle and the other buffers follow each other, in the header or in a last file.
+    A payload that is `in_band` has no file. That takes more copies, so it should be small.
+    """
     sizes = [buffer.nbytes for buffer in buffers]
-    large = (index for index, size in enumerate(sizes) if size >= LARGE)
+    large = (index for index, size in enumerate(sizes) if size >= LARGE and not in_band)
     own = heapq.nlargest(_MAX_OWN_FILES, large, key=sizes.__getitem__)
     text = pickle.dumps((message, sizes, own), 5)
     rest = [memoryview(text), *(buffer for i, buffer in enumerate(buffers) if i not in own)]
-    payload = Payload(len(text).to_bytes(8, "little"))
+    payload = Payload(b"")
     try:
         with payload.closed_on_error():
             for index in own:
                 buffer = buffers[index]
                 payload.fds.append(shared.file_of(buffer) if shared else _write([buffer]))
-            if sum(buffer.nbytes for buffer in rest) <= _MAX_HEADER:
-                payload.header += b"".join(rest)
+            if in_band or sum(buffer.nbytes for buffer in rest) <= _MAX_HEADER:
+                payload.header = b"".join(rest)
             else:
                 payload.fds.append(_write(rest))
     except OSError as error:
         raise _failure("written", "sending", error) from error
     return payload, dict(zip(own, payload.fds, strict=False))
-
-
-def pack_in_band(message: Any, buffers: Sequence[memoryview]) -> Payload:
-    """Returns a payload that needs no file. That takes more copies, so it should be small."""
-    text = pickle.dumps((message, [buffer.nbytes for buffer in buffers], []), 5)
-    return Payload(b"".join([len(text).to_bytes(8, "little"), text, *buffers]))
 
 
 def _failure(step: str, side: str, error: BaseException) -> TravelError:
@@ -337,38 +325,37 @@ def _failure(step: str, side: str, error: BaseException) -> TravelError:
     )
 
 
-def _dropped() -> OSError:
-    """Returns the error for files that were lost on the way, as they are at our limit."""
-    return OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+def _fd(payload: Payload, place: int) -> int:
+    """Returns one of a payload's files. They are all lost on the way to a process at its limit."""
+    if not payload.fds:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+    return payload.fds[place]
+
+
+def _own_buffer(fd: int, size: int) -> memoryview:
+    if os.fstat(fd).st_size != size:  # Reading a mapping past the end would be a SIGBUS.
+        raise EOFError("a file is cut short")
+    return memoryview(map_writable(fd, size))
+
+
+def _next_buffer(file: io.BufferedIOBase, size: int) -> memoryview:
+    if file.readinto(buffer := bytearray(size)) != size:
+        raise EOFError("a file is cut short")
+    return memoryview(buffer)
 
 
 def unpack(payload: Payload) -> Unpacked:
     """Reads all of a payload, and closes it."""
-    inline, offset = memoryview(payload.header)[8:], 0
-
-    def take(size: int) -> memoryview:
-        nonlocal offset
-        offset += size
-        if inline:
-            return memoryview(bytearray(inline[offset - size : offset]))
-        return _read(payload.fds[-1], offset - size, size)
-
-    def own_file(fd: int, size: int) -> memoryview:
-        if os.fstat(fd).st_size != size:  # Reading a mapping past the end would be a SIGBUS.
-            raise EOFError("a file is cut short")
-        return memoryview(map_writable(fd, size))
-
     try:
-        if not inline and not payload.fds:
-            raise _dropped()
-        message, sizes, own = pickle.loads(take(int.from_bytes(payload.header[:8], "little")))
-        if len(payload.fds) < len(own):
-            raise _dropped()
-        fds = {index: payload.fds[place] for place, index in enumerate(own)}
-        return message, [
-            own_file(fds[index], size) if index in fds else take(size)
-            for index, size in enumerate(sizes)
-        ]
+        header = payload.header
+        with io.BytesIO(header) if header else open(_fd(payload, -1), "rb", closefd=False) as file:
+            file.seek(0)
+            message, sizes, own = pickle.load(file)
+            fds = {index: _fd(payload, place) for place, index in enumerate(own)}
+            return message, [
+                _own_buffer(fds[index], size) if index in fds else _next_buffer(file, size)
+                for index, size in enumerate(sizes)
+            ]
     except (OSError, EOFError, IndexError, MemoryError, pickle.UnpicklingError) as error:
         raise _failure("read", "receiving", error) from error
     finally:

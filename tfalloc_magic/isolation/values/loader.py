@@ -210,8 +210,7 @@ class Loader:
         content = record.content
         self._build(record.links)
         new = None
-        # An array whose content is unchanged comes without its buffer.
-        if content.flags & ARRAY and len(record.buffers) >= content.head_buffers:
+        if content.flags & ARRAY and record.has_buffers:
             make, args = self._unpickle(record, content.head)
             new = make(*args)
         fill, state = self._unpickle(record, content.body) if content.body else (None, None)

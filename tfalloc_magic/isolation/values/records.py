@@ -101,6 +101,11 @@ class Record:
         self.problem = ""  # Why it could not be built here.
         self.stand_in: Callable[[], Any] | None = None  # Weak, so that `del` frees at once.
 
+    @property
+    def has_buffers(self) -> bool:
+        """False for an array whose content is unchanged, which comes without its buffer."""
+        return len(self.buffers) >= self.content.head_buffers
+
     def size(self) -> int:
         """Returns the number of bytes in this record and in those that it reaches."""
         seen, stack, total = {self}, [self], 0
@@ -159,7 +164,7 @@ def kind_of(cls: type) -> str:
     return next(names, cls.__name__.strip("_"))
 
 
-# The list of the loader that is at work.
+# The steps that the loader at work has yet to run.
 finishers: ContextVar[list[Callable[[], object]]] = ContextVar("finishers")
 
 
