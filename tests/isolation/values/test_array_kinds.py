@@ -23,6 +23,19 @@ def test_subclasses_keep_their_views(nb):
     assert nb.run(show) == nb.quiet(show) == expected
 
 
+def test_a_subclass_may_be_empty_or_have_objects_in_its_fields(nb):
+    nb.run("""
+        import numpy as np
+        class Tagged(np.ndarray): pass
+        empty = np.zeros((0, 2)).view(Tagged); empty.tag = "a"
+        rows = np.array([(1, [2])], "i4,O").view(Tagged); alias = [empty, rows]
+    """)
+    assert nb.isolated("empty.shape, rows.shape").returned < 20_000
+    nb.quiet("empty.tag += 'b'; rows['f0'] = 5; rows['f1'][0].append(3)")
+    assert nb.eval("(empty.tag, empty.shape, rows.tolist())") == ("ab", (0, 2), [(5, [2, 3])])
+    assert nb.eval("alias[0] is empty and alias[1] is rows and type(rows) is Tagged")
+
+
 def test_a_subclass_keeps_its_own_pickling(nb):
     nb.run("""
         import numpy as np, sqlite3
