@@ -60,7 +60,7 @@ _BASES: tuple[Any, ...] = (
     OrderedDict, defaultdict, deque, dict, list, set, datetime.tzinfo, object,
 )  # fmt: skip
 IMMUTABLE = 1 << 8  # The flag of a type that is written in C.
-PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
+_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__getnewargs__")
 _LOCKS: dict[type, Any] = {type(threading.Lock()): "Lock", type(threading.RLock()): "RLock"}
 WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 
@@ -105,15 +105,18 @@ def is_transparent(cls: type) -> bool:
     return layout_of(cls)[0] is not None
 
 
+def pickle_hooks(cls: type) -> list[Any]:
+    """Returns the functions by which a class, other than a standard container, is pickled."""
+    parents = [vars(parent) for parent in cls.__mro__ if parent not in (*_BASES, Counter, tuple)]
+    hooks = [own[name] for own in parents for name in _PICKLE_HOOKS if name in own]
+    reducer = cloudpickle.Pickler.dispatch_table.get(cls)
+    return [*hooks, reducer] if reducer else hooks
+
+
 @per_class
 def has_own_pickling(cls: type) -> bool:
-    """Tells whether a class, other than a standard container, says how it is pickled."""
-    return cls in cloudpickle.Pickler.dispatch_table or any(
-        hook in vars(parent)
-        for parent in cls.__mro__
-        if parent not in _BASES and parent is not Counter
-        for hook in PICKLE_HOOKS
-    )
+    """Tells whether a class has any `pickle_hooks`."""
+    return bool(pickle_hooks(cls))
 
 
 def make_empty(cls: type, *limit: int | None) -> Any:

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from tfalloc_magic.isolation.values import arrays, instances, modules, plugins, sets
-from tfalloc_magic.isolation.values.records import StandIn, per_class
+from tfalloc_magic.isolation.values.records import StandIn
 from tfalloc_magic.system.imports import package_of
 
 Table = list[list[Any]]
@@ -383,22 +383,16 @@ VIEWS, ARRAYS = Views(np.ndarray), Arrays(np.ndarray)
 def layout_of(cls: Any) -> Layout | None:
     """Returns the layout for a class other than ndarray, or None if its instances need records."""
     if cls in _HARMLESS_BASES:
-        return None if cls is object else _standard(cls)
+        return None if cls is object else Structures(cls)
     if f"{package_of(cls.__module__)}.{cls.__name__}" in _VALUES:
         return Layout(cls)
-    if plugins.owner(cls) or not all(map(_is_plain, cls.__mro__)):
+    if plugins.owner(cls) or not all(map(_is_plain, cls.__mro__)) or _has_hooks(cls):
         return None
     if issubclass(cls, tuple):
-        return Tuples(cls) if hasattr(cls, "_fields") and not _has_hooks(cls, True) else None
+        return Tuples(cls) if hasattr(cls, "_fields") else None
     # A subclass of OrderedDict cannot be filled quickly without calling its overrides.
-    if instances.is_transparent(cls) and not issubclass(cls, OrderedDict):
-        return None if _has_hooks(cls, False) else Structures(cls)
-    return None
-
-
-@per_class
-def _standard(cls: type) -> Layout:
-    return Structures(cls)
+    can_be_filled = instances.is_transparent(cls) and not issubclass(cls, OrderedDict)
+    return Structures(cls) if can_be_filled else None
 
 
 def _is_plain(cls: type) -> bool:
@@ -414,16 +408,7 @@ def _is_plain(cls: type) -> bool:
     )
 
 
-def _has_hooks(cls: type, is_tuple: bool) -> bool:
+def _has_hooks(cls: type) -> bool:
     """Tells whether the user has said how a class is pickled. Python's own hooks copy fields."""
-    if not (is_tuple or instances.has_own_pickling(cls)):
-        return False
-    hooks = [
-        vars(parent)[name]
-        for parent in cls.__mro__
-        if parent not in (*_HARMLESS_BASES, tuple)
-        for name in instances.PICKLE_HOOKS
-        if name in vars(parent)
-    ]
-    homes = {getattr(hook, "__module__", None) for hook in hooks}
-    return not homes or not homes <= {"dataclasses", "collections"}
+    homes = {getattr(hook, "__module__", None) for hook in instances.pickle_hooks(cls)}
+    return not homes <= {"dataclasses", "collections"}
