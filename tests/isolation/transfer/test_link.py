@@ -272,3 +272,24 @@ def test_a_value_stays_tied_to_its_source(nb, made, changed, read, expected):
     nb.quiet(changed)
     assert nb.quiet(f"print({read})") == f"{expected}\n"
     assert nb.eval(read) == expected
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "class Model(Exception): pass",
+        "class Model(int): pass",
+        """class Model:
+            def __getstate__(self): return {k: v for k, v in vars(self).items() if k != 'socket'}
+            def __setstate__(self, state): vars(self).update(state)""",
+    ],
+    ids=["error", "int", "getstate"],
+)
+def test_an_attribute_that_a_worker_deletes_is_gone_however_its_object_is_pickled(nb, definition):
+    nb.run(definition)
+    nb.run("model = Model(); model.names, model.weights, model.socket = ['a'], [1], 3")
+    before = nb.eval("id(model)")
+    nb.quiet("del model.names; model.weights = [2]")
+    assert nb.eval("(id(model), vars(model))") == (before, {"weights": [2], "socket": 3})
+    nb.quiet("del model.weights")
+    assert nb.eval("vars(model)") == {"socket": 3}

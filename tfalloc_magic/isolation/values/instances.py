@@ -249,6 +249,7 @@ def _fill_by_protocol(obj: Any, parts: tuple[Any, ...]) -> None:
         obj[key] = value
     if state is None:
         return
+    _drop_deleted(obj, state)
     if setter is not None:
         setter(obj, state)
     elif hasattr(type(obj), "__setstate__"):
@@ -259,6 +260,18 @@ def _fill_by_protocol(obj: Any, parts: tuple[Any, ...]) -> None:
             vars(obj).update(attributes)
         for key, value in (slots or {}).items():
             setattr(obj, key, value)
+
+
+def _drop_deleted(obj: Any, state: Any) -> None:
+    """Deletes the attributes that an existing object's state has, and the new state has not.
+
+    Those that its class leaves out of every state, such as a connection, so stay.
+    """
+    own = attributes_of(obj)
+    if type(state) is dict and type(own) is dict and (absent := own.keys() - state.keys()):
+        with suppress(Exception):  # A new object may have no state to give yet.
+            for name in absent & reduce_by_protocol(obj).state[0].keys():
+                del own[name]
 
 
 def reduce_by_protocol(obj: Any) -> Reduction:
@@ -445,13 +458,18 @@ def _reduce_error(error: BaseException) -> Reduction | None:
         return None
     parts: Any = base.__reduce__(error)
     state = dict(parts[2]) if len(parts) > 2 else {}
-    return Reduction(_make_error, (cls, base, parts[1]), BaseException.__setstate__, state)
+    return Reduction(_make_error, (cls, base, parts[1]), _fill_error, state)
 
 
 def _make_error(cls: type, base: Any, args: tuple[Any, ...]) -> Any:
     error = base.__new__(cls, *args)
     base.__init__(error, *args)
     return error
+
+
+def _fill_error(error: BaseException, state: dict[str, Any]) -> None:
+    vars(error).clear()
+    BaseException.__setstate__(error, state)
 
 
 def _reduce_type_name(obj: Any) -> Reduction | None:
