@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import os
+import threading
 import types
 from collections.abc import Callable
 from contextlib import closing
@@ -12,31 +13,29 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.isolation.calls import Call, run_call
 from tfalloc_magic.isolation.frameworks import lifecycle
+from tfalloc_magic.isolation.slurm.folder import SharedFiles
 from tfalloc_magic.isolation.slurm.request import workers_at_once
-from tfalloc_magic.isolation.sweep import Sweep, cancel_sweeps
-from tfalloc_magic.isolation.transfer.calls import pack_call
+from tfalloc_magic.isolation.sweep import Progress, Sweep, Task, cancel_sweeps, read_keywords
+from tfalloc_magic.isolation.transfer.calls import pack_call, scan_call
+from tfalloc_magic.isolation.values.buffers import SharedBuffers
 from tfalloc_magic.isolation.workers import process
-from tfalloc_magic.isolation.workers.console import Console
+from tfalloc_magic.isolation.workers.console import Console, text_of
+from tfalloc_magic.isolation.workers.handle import IMPORTING, Handle, Listener
 from tfalloc_magic.isolation.workers.interrupts import Interrupts
-from tfalloc_magic.isolation.workers.protocol import CellContext
+from tfalloc_magic.isolation.workers.protocol import CellContext, Message, Printed
 from tfalloc_magic.isolation.workers.shell_state import KernelShellState
-from tfalloc_magic.settings import Scope, Settings, from_keywords, parse
+from tfalloc_magic.settings import Settings, parse
 from tfalloc_magic.shares.defaults import refuse_unworkable
 from tfalloc_magic.shares.limits import workers_that_fit
 from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.system.frontend import running_shell
+from tfalloc_magic.system.logs import LogFile, Tail
 from tfalloc_magic.system.tracker import Request, tracker
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 lifecycle.prepare_caller()
-
-
-def _read(keywords: dict[str, object], where: str) -> Settings:
-    settings = from_keywords(keywords)
-    settings.only(Scope.FUNCTION.keys, where)
-    return settings
 
 
 class _Isolated(Generic[P, R]):
@@ -90,13 +89,57 @@ def isolated(function: Any = None, /, **settings: object) -> Any:
         @isolated(gpu="auto", mem="8GB")
         def embed(texts): ...
     """
-    words = _read(settings, "@isolated").words()
+    words = read_keywords(settings, "@isolated").words()
     if function is None:
         return lambda function: _Isolated(function, words)
     return _Isolated(function, words)
 
 
-class Executor(concurrent.futures.Executor):
+_KEPT_LINES = 1000
+"""How much of each task's output is kept, unless `tail` says otherwise."""
+
+
+class _Capture(Listener):
+    """Keeps a task's output, also in a log file of its own, and reports to the progress bar."""
+
+    def __init__(self, task: Task, settings: Settings, progress: Progress) -> None:
+        self._task, self._progress = task, progress
+        self._lock = threading.RLock()
+        self._tail = Tail(settings.tail or _KEPT_LINES)
+        self._log: LogFile | None = None
+        if settings.logfile:
+            stem, suffix = os.path.splitext(settings.logfile)
+            self._log = LogFile(f"{stem}-{task.number}{suffix}", settings.tail, self.notice)
+
+    def on_wait(self, what: str) -> None:
+        if what != IMPORTING:
+            self._progress.wait(what)
+
+    def on_ready(self, handle: Handle) -> None:
+        self._task.note_worker()
+
+    def notice(self, text: str) -> None:
+        self._progress.notice(text)
+
+    def on_event(self, event: Message, handle: Handle) -> None:
+        super().on_event(event, handle)
+        if isinstance(event, Printed):
+            if self._log:
+                self._log.write(event.data)
+            with self._lock:
+                self._tail.write(event.data)
+
+    def text(self) -> str:
+        """Returns the latest lines. Any thread may call it."""
+        with self._lock:
+            return text_of(self._tail)
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+
+class Executor(Sweep):
     """Runs each task in a new worker with its own share. The settings are `isolated`'s.
 
     Tasks queue until their share is free. A future's ``output`` holds what its task printed, and
@@ -104,29 +147,28 @@ class Executor(concurrent.futures.Executor):
     """
 
     def __init__(self, max_workers: int | None = None, **settings: object) -> None:
-        given = _read(settings, "Executor").over(this_process.in_force()).settled()
+        given = read_keywords(settings, "Executor").over(this_process.in_force()).settled()
         refuse_unworkable(given)
         cores = len(os.sched_getaffinity(0))
         if max_workers is None:
             max_workers = (
                 workers_at_once(given, os.environ) if given.on == "slurm" else min(cores, 32)
             )
-        if isinstance(max_workers, bool) or not isinstance(max_workers, int) or max_workers < 1:
-            raise SettingsError(f"max_workers={max_workers!r}: give a whole number, 1 or more.")
+        super().__init__(max_workers)
+        self._buffers, self._files = SharedBuffers(), SharedFiles()
         # Tasks queue for their share, and divide the cores between them.
         usual = parse("wait=forever")
         if given.on != "slurm":
             usual = replace(usual, threads=max(1, cores // max_workers))
         self._settings = given.over(usual)
-        fit = max_workers
         if self._settings.threads and given.on != "slurm":
-            fit = int(min(fit, workers_that_fit(self._settings.threads, given.nproc)))
-        self._sweep = Sweep(fit)
-        if fit < max_workers:
-            self._sweep.progress.notice(
-                f"ulimit -u leaves room for {fit} at a time, not {max_workers} workers. "
-                "nproc=max raises it as far as you may."
-            )
+            fit = workers_that_fit(self._settings.threads, given.nproc)
+            if fit < max_workers:
+                self._max_workers = int(fit)
+                self._progress.notice(
+                    f"ulimit -u leaves room for {fit} at a time, not {max_workers} workers. "
+                    "nproc=max raises it as far as you may."
+                )
         _cancel_on_interrupted_cell()
 
     def submit(
@@ -141,18 +183,20 @@ class Executor(concurrent.futures.Executor):
             settings, fn = parse(fn._words).over(settings), fn._function
         shell = running_shell()
         context = CellContext(shell.displayhook.prompt_count if shell else 0)
-        return self._sweep.add(fn, args, kwargs, settings, context)
+        scanner, message, notices = scan_call(fn, args, kwargs)
+        pack = scanner.pack_later(message, self._buffers)
+        call = Call(fn, lambda: (pack(), notices), settings, context, "task", self._files)
+        return self._add(functools.partial(self._run, call))
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Takes no more tasks. `cancel_futures` also stops those that are running."""
-        self._sweep.closed = True
-        if cancel_futures:
-            self._sweep.cancel_all()
-        if wait:
-            self._sweep.join()
+    def _run(self, call: Call, task: Task) -> Any:
+        __tracebackhide__ = True
+        with closing(_Capture(task, call.settings, self._progress)) as capture:
+            task.read_output = capture.text
+            return run_call(call, capture, Interrupts(task.cancelled))
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.shutdown(cancel_futures=kind is not None and issubclass(kind, KeyboardInterrupt))
+    def _free_copies(self) -> None:
+        self._buffers.close()
+        self._files.close()
 
 
 def _after_request(request: Request) -> None:

@@ -132,3 +132,16 @@ def test_the_command_and_a_script(system, windows, tmp_path):
     source = "from tfalloc_magic import Executor; print(*Executor(mem='2GB').map(abs, [-1]))"
     output = scripts.complete(["-c", source], env)
     assert output.stdout == "1\n" and LIMITS in output.stderr
+
+
+def test_a_script_that_ends_waits_for_its_tasks(windows, tmp_path):
+    source = """
+import pathlib, time
+from tfalloc_magic import Executor
+def touch(name): time.sleep(0.5); pathlib.Path(name).touch()
+executor = Executor(1)
+futures = [executor.submit(touch, name) for name in "ab"]
+futures[0].add_done_callback(lambda future: print(future.exception()))
+"""
+    assert scripts.complete(["-c", source], windows, cwd=tmp_path).stdout == "None\n"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]

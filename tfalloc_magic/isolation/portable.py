@@ -1,7 +1,6 @@
 """Runs `@isolated` and `Executor` on macOS and Windows, where each call gets a new interpreter.
 
-The standard library's pool cannot stop one running task, keep a task's output, or survive a crash,
-so this has the interface of `tasks.py` once more. It imports nothing that needs Linux.
+It imports nothing that needs Linux.
 
 Of the settings, only `timeout` has an effect. Two files carry a call there and back. The owner's
 own classes are sent by value. They return as numbers, since cloudpickle would give the originals
@@ -9,13 +8,13 @@ the methods of their copies, which see a frozen copy of the notebook's globals.
 """
 
 import codecs
-import concurrent.futures
 import functools
 import io
 import linecache
 import marshal
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,7 +23,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import CodeType
 from typing import IO, Any, NamedTuple
@@ -34,8 +33,8 @@ from tblib import pickling_support
 
 from tfalloc_magic.boot import boot_command
 from tfalloc_magic.errors import SettingsError, TravelError, WorkerError, WorkerTimeoutError
+from tfalloc_magic.isolation.sweep import Sweep, Task, read_keywords
 from tfalloc_magic.isolation.values import hashing
-from tfalloc_magic.settings import Scope, Settings, from_keywords
 from tfalloc_magic.system import platforms
 from tfalloc_magic.system.units import format_duration
 
@@ -160,12 +159,11 @@ _PLAIN_OUTPUT = {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 _Write = Callable[[str], object]
 
 
-def _read(keywords: dict[str, object], where: str) -> Settings:
-    settings = from_keywords(keywords)
-    settings.only(Scope.FUNCTION.keys, where)
+def _read_timeout(keywords: dict[str, object], where: str) -> float | None:
+    settings = read_keywords(keywords, where)
     if set(settings.given()) - {"timeout"}:
         platforms.say_limits()
-    return settings
+    return settings.timeout
 
 
 def _pass_on(pipe: io.BufferedReader, write: _Write) -> None:
@@ -182,7 +180,10 @@ def _run(
     cancelled: Callable[[], bool] = bool,
 ) -> Any:
     """Returns the function's result or raises its error. Its process is gone either way."""
-    with tempfile.TemporaryDirectory(prefix="tfalloc-", ignore_cleanup_errors=True) as folder:
+    with ExitStack() as stack:
+        # A TemporaryDirectory would be removed at a script's exit, before the tasks have finished.
+        folder = tempfile.mkdtemp(prefix="tfalloc-")
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
         with open(Path(folder, "call"), "wb") as file:
             pickle.dump(call.pieces, file)
         options = {"folder": folder, "sys_path": list(map(str, sys.path)), "owner": os.getpid()}
@@ -228,7 +229,7 @@ def _wait(
 
 def isolated(function: Any = None, /, **settings: object) -> Any:
     """Makes each call of the function run in a new process. Only `timeout` has an effect here."""
-    timeout = _read(settings, "@isolated").timeout
+    timeout = _read_timeout(settings, "@isolated")
     if function is None:
         return lambda function: isolated(function, **settings)
     if not callable(function):
@@ -249,51 +250,19 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any], timeout: float | Non
     return _run(pack_call((function, args, kwargs)), timeout, (sys.stdout.write, sys.stderr.write))
 
 
-class _Task(concurrent.futures.Future[Any]):
-    """A future that can be cancelled while it runs, since its base is told only at the end."""
-
-    def __init__(self, call: Packed, timeout: float | None) -> None:
-        super().__init__()
-        self._call, self._timeout, self._began = call, timeout, False
-        self._pieces: deque[str] = deque(maxlen=_KEPT_PIECES)
-
-    @property
-    def output(self) -> str:
-        """The latest of what the task has printed."""
-        return "".join(self._pieces.copy())
-
-    def running(self) -> bool:
-        return self._began and not self.done()
-
-    def _run(self) -> None:
-        self._began, keep = True, self._pieces.append
-        value, error = None, None
-        try:
-            if not self.cancelled():
-                value = _run(self._call, self._timeout, (keep, keep), self.cancelled)
-        except BaseException as raised:
-            error = raised
-        del self._call  # The arguments need not live as long as the future.
-        if self.set_running_or_notify_cancel():
-            self.set_result(value) if error is None else self.set_exception(error)
-
-
-class Executor(concurrent.futures.Executor):
+class Executor(Sweep):
     """Runs each task in a new process. Of the settings, only `timeout` has an effect here.
 
     A future's ``output`` holds what its task printed, and ``cancel()`` stops it even while it runs.
     """
 
     def __init__(self, max_workers: int | None = None, **settings: object) -> None:
-        self._timeout = _read(settings, "Executor").timeout
-        count = min(os.cpu_count() or 1, 32) if max_workers is None else max_workers
-        if type(count) is not int or count < 1:
-            raise SettingsError(f"max_workers={count!r}: give a whole number, 1 or more.")
-        self._threads = concurrent.futures.ThreadPoolExecutor(count, "tfalloc-task")
-        self._unfinished: set[concurrent.futures.Future[Any]] = set()
+        self._timeout = _read_timeout(settings, "Executor")
+        super().__init__(min(os.cpu_count() or 1, 32) if max_workers is None else max_workers)
         self._latest: list[bytes] = []
+        """The pieces of the latest call, which the next one may share."""
 
-    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Task:
         """Queues a call. The timeout of an `@isolated` function outranks the executor's."""
         function, timeout = getattr(fn, "_isolated", (fn, None))
         if function is not getattr(fn, "__wrapped__", None):  # A wrapper has copied the attribute.
@@ -301,24 +270,20 @@ class Executor(concurrent.futures.Executor):
         try:
             call = pack_call((function, args, kwargs), self._latest)
         except TravelError as error:  # It fails only its own future.
-            (failed := _Task(Packed([], []), None)).set_exception(error)
-            return failed
-        self._latest, task = call.pieces, _Task(call, timeout or self._timeout)
-        self._threads.submit(task._run)
-        self._unfinished.add(task)
-        task.add_done_callback(self._unfinished.discard)
-        return task
+            return self._add(functools.partial(_fail, error))
+        self._latest = call.pieces
+        return self._add(functools.partial(_run_task, call, timeout or self._timeout))
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Takes no more tasks. `cancel_futures` also stops those that are running."""
+    def _free_copies(self) -> None:
         self._latest = []
-        for task in self._unfinished.copy() if cancel_futures else ():
-            task.cancel()
-        try:
-            self._threads.shutdown(wait)
-        except KeyboardInterrupt:
-            self.shutdown(cancel_futures=True)
-            raise
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.shutdown(cancel_futures=kind is KeyboardInterrupt)
+
+def _fail(error: TravelError, task: Task) -> None:
+    raise error
+
+
+def _run_task(call: Packed, timeout: float | None, task: Task) -> Any:
+    pieces: deque[str] = deque(maxlen=_KEPT_PIECES)
+    task.read_output = lambda: "".join(pieces.copy())
+    task.note_worker()
+    return _run(call, timeout, (pieces.append, pieces.append), task.cancelled)

@@ -1,4 +1,10 @@
-"""Runs the tasks of one Executor: a queue, a thread for each running worker, and a progress bar."""
+"""Runs the tasks of one Executor: a queue, a thread for each running worker, and a progress bar.
+
+How a task reaches its worker is left to a subclass of `Sweep`: the Executor in `tasks.py`, or the
+one in `portable.py`. So this module imports nothing that needs Linux.
+
+The standard library's pools cannot stop one running task, keep a task's output, or survive a crash.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +16,24 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any
 
+from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.isolation.activity import TASK_THREAD
-from tfalloc_magic.isolation.calls import Call, run_call
-from tfalloc_magic.isolation.slurm.folder import SharedFiles
-from tfalloc_magic.isolation.transfer import calls
-from tfalloc_magic.isolation.values.buffers import SharedBuffers
-from tfalloc_magic.isolation.workers import protocol
-from tfalloc_magic.isolation.workers.console import Output
-from tfalloc_magic.isolation.workers.handle import IMPORTING, Handle, Listener
-from tfalloc_magic.isolation.workers.interrupts import Interrupts
-from tfalloc_magic.settings import Settings
+from tfalloc_magic.settings import Scope, Settings, from_keywords
 from tfalloc_magic.system.frontend import LiveDisplay, current_frontend, running_shell, status_line
 from tfalloc_magic.system.notices import say
 from tfalloc_magic.system.units import format_duration
+
+
+def read_keywords(keywords: dict[str, object], where: str) -> Settings:
+    """Returns the settings that were given to `@isolated` or `Executor`, as `where` names it."""
+    settings = from_keywords(keywords)
+    settings.only(Scope.FUNCTION.keys, where)
+    return settings
+
 
 _PERIOD = 0.2
 _WIDTH = 20
@@ -45,24 +52,10 @@ class Progress:
         self._timer: threading.Timer | None = None
         self._display = LiveDisplay() if current_frontend() == "jupyter" else None
 
-    def add(self) -> None:
-        """Counts a new task."""
-        self._began = self._began or time.monotonic()
-        self._count(all=1)
-
-    def count_running(self, change: int) -> None:
-        """Counts a worker that has started (+1) or gone (-1)."""
-        self._waiting_for = ""
-        self._count(running=change)
-
     def wait(self, what: str) -> None:
         """Shows the first line of what a task is waiting for."""
         self._waiting_for = what.partition("\n")[0]
-        self._count()
-
-    def finish(self, how: Literal["done", "failed", "cancelled"]) -> None:
-        """Counts a task that has ended."""
-        self._count(ended=1, **{str(how): 1})
+        self.count()
 
     def notice(self, text: str) -> None:
         """Prints a notice once, however many tasks have the same thing to say."""
@@ -71,10 +64,16 @@ class Progress:
                 self._said.add(text)
                 say(text)
 
-    def _count(self, **changes: int) -> None:
-        """Adds to the counts, and draws them now or, if they were just drawn, shortly."""
+    def count(self, **changes: int) -> None:
+        """Adds to the counts, and draws them now or, if they were just drawn, shortly.
+
+        The counts are of `all` tasks, and of those `running`, `ended`, `failed` and `cancelled`.
+        """
         with self._lock:
+            self._began = self._began or time.monotonic()
             self._counts.update(changes)
+            if "running" in changes:
+                self._waiting_for = ""
             if self._counts["ended"] == self._counts["all"] or time.monotonic() >= self._next_draw:
                 self._draw()
             elif self._timer is None:
@@ -106,8 +105,11 @@ class Progress:
                 print(f"\r{text}\x1b[K", end="\n" * complete, file=sys.stderr, flush=True)
 
 
-_KEPT_LINES = 1000
-"""How much of each task's output is kept, unless `tail` says otherwise."""
+Job = Callable[["Task"], Any]
+"""Runs a task's call in a worker, and returns its result or raises its error.
+
+It ends early if the task is cancelled. The worker is gone by the time that it ends.
+"""
 
 
 class Task(Future[Any]):
@@ -116,22 +118,26 @@ class Task(Future[Any]):
     The base class refuses to cancel what it knows to be running, so it is told only at the end.
     """
 
-    def __init__(self, sweep: Sweep, number: int, call: Call) -> None:
+    def __init__(self, sweep: Sweep, number: int, job: Job) -> None:
         super().__init__()
         self.number = number
-        self._sweep, self._call = sweep, call
-        self._interrupts = Interrupts()
+        self.read_output: Callable[[], str] = lambda: ""
+        """Is replaced by the job, which keeps the output."""
+        self._sweep, self._job = sweep, job
         self._thread: threading.Thread | None = None
         """The thread that runs it, once it has left the queue."""
+        self._has_worker = False
         self._worker_gone = threading.Event()
-        self._capture: _Capture | None = None
-        self._output = ""
 
     @property
     def output(self) -> str:
         """The latest lines that the task has printed."""
-        capture = self._capture
-        return capture.text() if capture else self._output
+        return self.read_output()
+
+    def note_worker(self) -> None:
+        """Is called by the job when the task has a worker, and no longer waits for its share."""
+        self._has_worker = True
+        self._sweep._progress.count(running=1)
 
     def running(self) -> bool:
         return self._thread is not None and not self.done()
@@ -140,8 +146,7 @@ class Task(Future[Any]):
         """Cancels the task, and returns when its worker is gone."""
         if not super().cancel():
             return False
-        self._interrupts.cancel()
-        self._sweep.withdraw(self)
+        self._sweep._withdraw(self)
         if self._thread not in (None, threading.current_thread()):
             self._worker_gone.wait()
         return True
@@ -152,115 +157,78 @@ class Task(Future[Any]):
         return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        with self._sweep.cancelled_by_interrupt():
+        with self._sweep._cancelled_by_interrupt():
             return super().exception(timeout)
 
     def _run(self) -> None:
         __tracebackhide__ = True
-        call, value, error = self._call, None, None
-        del self._call  # The arguments need not live as long as the future.
+        value, error, progress = None, None, self._sweep._progress
         try:
-            self._capture = _Capture(call.settings, self.number, self._sweep.progress)
-            value = run_call(call, self._capture, self._interrupts)
+            value = self._job(self)
         except BaseException as raised:
             error = raised
-        if self._capture:
-            self._output = self._capture.close()
-            self._capture = None
+        del self._job  # The arguments need not live as long as the future.
+        text = self.output
+        self.read_output = lambda: text  # Nor need the job's own record of the output.
+        progress.count(running=-self._has_worker)
         self._worker_gone.set()
         if not self.set_running_or_notify_cancel():
-            self._sweep.progress.finish("cancelled")
+            progress.count(ended=1, cancelled=1)
         elif error is None:
-            self._sweep.progress.finish("done")
+            progress.count(ended=1)
             self.set_result(value)
         else:
-            self._sweep.progress.finish("failed")
+            progress.count(ended=1, failed=1)
             self.set_exception(error)
 
 
-class _Capture(Listener):
-    """Keeps a task's output, also in a log file of its own, and reports to the progress bar."""
-
-    def __init__(self, settings: Settings, number: int, progress: Progress) -> None:
-        self._progress = progress
-        self._lock = threading.RLock()
-        stem, suffix = os.path.splitext(settings.logfile or "")
-        logfile = settings.logfile and f"{stem}-{number}{suffix}"
-        self._file = Output(lambda *_: None, self.notice, logfile, settings.tail)
-        self._lines = Output(lambda *_: None, self.notice, None, settings.tail or _KEPT_LINES)
-        self._began = False
-
-    def on_wait(self, what: str) -> None:
-        if what != IMPORTING:
-            self._progress.wait(what)
-
-    def on_ready(self, handle: Handle) -> None:
-        self._began = True
-        self._progress.count_running(+1)
-
-    def notice(self, text: str) -> None:
-        self._progress.notice(text)
-
-    def on_event(self, event: protocol.Message, handle: Handle) -> None:
-        super().on_event(event, handle)
-        if isinstance(event, protocol.Printed):
-            with self._lock:
-                self._file.log(event.data)
-                self._lines.write("stdout", event.data)
-
-    def text(self) -> str:
-        with self._lock:
-            return self._lines.read_tail()
-
-    def close(self) -> str:
-        """Closes the log file, and returns the text."""
-        self._file.close()
-        self._progress.count_running(-self._began)
-        return self.text()
-
-
-class Sweep:
+class Sweep(Executor):
     """A queue of tasks. Threads start as they are needed, and end when the queue is empty."""
 
     def __init__(self, max_workers: int) -> None:
-        self.progress = Progress()
-        self.closed = False
+        if isinstance(max_workers, bool) or not isinstance(max_workers, int) or max_workers < 1:
+            raise SettingsError(f"max_workers={max_workers!r}: give a whole number, 1 or more.")
         self._max_workers = max_workers
+        self._progress = Progress()
+        self._closed = False
         self._lock = threading.RLock()
         self._queue: deque[Task] = deque()
         self._running: set[Task] = set()
         self._threads: set[threading.Thread] = set()
         self._submitted = 0
-        self._buffers, self._files = SharedBuffers(), SharedFiles()
         _sweeps.add(self)
 
-    def add(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        settings: Settings,
-        context: protocol.CellContext,
-    ) -> Task:
-        """Queues a call with its values as they are now, and returns its future."""
-        scanner, message, notices = calls.scan_call(function, args, kwargs)
-        pack = scanner.pack_later(message, self._buffers)
-        call = Call(function, lambda: (pack(), notices), settings, context, "task", self._files)
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Takes no more tasks. `cancel_futures` also stops those that are running."""
+        self._closed = True
+        if cancel_futures:
+            self._cancel_all()
+        if wait:
+            self._join()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.shutdown(cancel_futures=kind is not None and issubclass(kind, KeyboardInterrupt))
+
+    def _add(self, job: Job) -> Task:
+        """Queues a job, and returns its future."""
         with self._lock:
-            if self.closed:
+            if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if len(self._threads) < self._max_workers:
                 thread = threading.Thread(target=self._work, name=TASK_THREAD, daemon=True)
                 try:
                     thread.start()
                     self._threads.add(thread)
-                except RuntimeError:  # No more threads. Those that exist will get to it.
+                except RuntimeError:  # No more threads. Those that exist will get to the job.
                     if not self._threads:
                         raise
-            self._queue.append(task := Task(self, self._submitted, call))
+            self._queue.append(task := Task(self, self._submitted, job))
             self._submitted += 1
-            self.progress.add()
+            self._progress.count(all=1)
         return task
+
+    def _free_copies(self) -> None:
+        """Frees what a subclass keeps for its tasks to share. It is called when none is left."""
 
     def _work(self) -> None:
         while task := self._next():
@@ -279,19 +247,18 @@ class Sweep:
                 return task
             self._threads.discard(threading.current_thread())
             if not self._threads:
-                self._buffers.close()
-                self._files.close()
+                self._free_copies()
             return None
 
-    def withdraw(self, task: Task) -> None:
+    def _withdraw(self, task: Task) -> None:
         """Takes a cancelled task out of the queue, if it is still there."""
         with self._lock, suppress(ValueError):
             self._queue.remove(task)
-            del task._call  # Its copies need not live as long as the future.
+            del task._job  # Its copies need not live as long as the future.
             task.set_running_or_notify_cancel()
-            self.progress.finish("cancelled")
+            self._progress.count(ended=1, cancelled=1)
 
-    def cancel_all(self) -> None:
+    def _cancel_all(self) -> None:
         """Cancels every task: the queued ones first, or each freed place would start another."""
         while True:
             with self._lock:
@@ -302,17 +269,17 @@ class Sweep:
                 task.cancel()
 
     @contextmanager
-    def cancelled_by_interrupt(self) -> Iterator[None]:
+    def _cancelled_by_interrupt(self) -> Iterator[None]:
         """Cancels every task if the user interrupts the block."""
         try:
             yield
         except KeyboardInterrupt:
-            self.cancel_all()
+            self._cancel_all()
             raise
 
-    def join(self) -> None:
+    def _join(self) -> None:
         """Waits for every task."""
-        with self.cancelled_by_interrupt():
+        with self._cancelled_by_interrupt():
             for thread in self._threads - {threading.current_thread()}:
                 thread.join()
 
@@ -323,7 +290,7 @@ _sweeps: weakref.WeakSet[Sweep] = weakref.WeakSet()
 def cancel_sweeps() -> None:
     """Cancels the tasks of every Executor in this process."""
     for sweep in list(_sweeps):
-        sweep.cancel_all()
+        sweep._cancel_all()
 
 
 def _finish_at_exit() -> None:
@@ -331,8 +298,9 @@ def _finish_at_exit() -> None:
     if hasattr(sys, "last_value") or running_shell():
         cancel_sweeps()
     for sweep in list(_sweeps):
-        sweep.join()
+        sweep._join()
 
 
 atexit.register(_finish_at_exit)
-os.register_at_fork(after_in_child=_sweeps.clear)
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_sweeps.clear)

@@ -175,3 +175,15 @@ def test_a_bar_from_an_earlier_cell_is_drawn_only_where_it_is_used(kernel):
     assert sum("7/7" in shown["text/plain"] for shown in used.displays) == 1
     kernel.ok("own = tqdm.tqdm(range(5))")
     assert kernel.isolated("sum(own)").stderr.count("\n") == 1
+
+
+def test_a_log_for_which_the_disk_has_no_room_costs_only_a_notice(bare_kernel, tmp_path):
+    bare_kernel.ok("""
+        import errno, os, sys
+        def refuse(event, arguments):
+            if event == "open" and str(arguments[0]).endswith("no-room.log"):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sys.addaudithook(refuse)
+    """)
+    result = bare_kernel.isolated("print('ran')", f"logfile={tmp_path}/no-room.log")
+    assert result.stdout == "ran\n" and "no-room.log cannot be written" in result.stderr

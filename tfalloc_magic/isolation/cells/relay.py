@@ -17,7 +17,7 @@ from IPython.core import page
 from tfalloc_magic.isolation.ipython_compat import show_traceback
 from tfalloc_magic.isolation.values.payload import Payload
 from tfalloc_magic.isolation.workers import protocol
-from tfalloc_magic.isolation.workers.console import Console
+from tfalloc_magic.isolation.workers.console import Console, text_of
 from tfalloc_magic.isolation.workers.handle import Handle
 from tfalloc_magic.isolation.workers.interrupts import Interrupts
 from tfalloc_magic.settings import Settings
@@ -153,7 +153,7 @@ class Relay(Console):
     ) -> None:
         super().__init__(settings, interrupts)
         self._shell, self._to_worker = running_shell(), to_worker
-        self._status, self._tail = LiveDisplay(), LiveDisplay()
+        self._status, self._live_tail = LiveDisplay(), LiveDisplay()
         self._status_shown = self._cleared = False
         self._next_tail = 0.0
         self._clock = TransferClock(self._show_transfer)
@@ -188,9 +188,9 @@ class Relay(Console):
         self._progress.show(status_line(parts))
 
     def on_tick(self, handle: Handle) -> None:
-        if self._output.tail_changed and time.monotonic() > self._next_tail:
-            self._next_tail = time.monotonic() + _TAIL_PERIOD
-            self._tail.show({"text/plain": self._output.read_tail()})
+        if self._tail and self._tail_changed and time.monotonic() > self._next_tail:
+            self._tail_changed, self._next_tail = False, time.monotonic() + _TAIL_PERIOD
+            self._live_tail.show({"text/plain": text_of(self._tail)})
 
     def on_event(self, event: protocol.Message, handle: Handle) -> None:
         if isinstance(event, protocol.Published):
@@ -225,7 +225,7 @@ class Relay(Console):
                 self._show_result(content["data"], content.get("metadata") or {})
             case "clear_output":
                 self._cleared = True
-                self._tail.detach()
+                self._live_tail.detach()
                 shell.display_pub.clear_output(wait=content["wait"])
             case "error":
                 show_traceback(shell, content["ename"], content["evalue"], content["traceback"])
@@ -270,12 +270,13 @@ class Relay(Console):
 
     def log(self, traceback: list[str]) -> None:
         """Writes the cell's error to its log file. IPython shows it in the cell."""
-        self._output.log(_COLOURS.sub("", "\n".join([*traceback, ""])).encode(errors="replace"))
+        if self._log:
+            self._log.write(_COLOURS.sub("", "\n".join([*traceback, ""])).encode(errors="replace"))
 
     def _print_tail(self) -> None:
         """Turns the live tail into ordinary output."""
-        self._tail.erase()
-        self._tail.detach()
+        self._live_tail.erase()
+        self._live_tail.detach()
         super()._print_tail()
 
     def close(self) -> None:

@@ -5,8 +5,6 @@ import codecs
 import getpass
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Callable
 
 from tfalloc_magic.isolation.workers import protocol
 from tfalloc_magic.isolation.workers.handle import IMPORTING, Handle, Listener
@@ -15,61 +13,12 @@ from tfalloc_magic.settings import Settings
 from tfalloc_magic.system.frontend import current_frontend
 from tfalloc_magic.system.logs import LogFile, Tail
 
-
-class Output:
-    """Applies `logfile` and `tail`. With no tail, `show(stream, text)` gets everything."""
-
-    def __init__(
-        self,
-        show: Callable[[str, str], None],
-        warn: Callable[[str], None],
-        logfile: str | None,
-        tail: int | None,
-    ) -> None:
-        self._show, self._tail_lines = show, tail
-        self._log = LogFile(logfile, tail, warn) if logfile else None
-        self._tail = Tail(tail) if tail else None
-        # One for each stream, since a read may end in the middle of a character.
-        self._decoders: dict[str, codecs.IncrementalDecoder] = defaultdict(
-            lambda: codecs.getincrementaldecoder("utf-8")("replace")
-        )
-        self.tail_changed = False
-
-    def write(self, stream: str, data: bytes) -> None:
-        """Takes bytes that the worker wrote to "stdout" or "stderr"."""
-        self.log(data)
-        if self._tail:
-            self._tail.write(data)
-            self.tail_changed = True
-        elif text := self._decoders[stream].decode(data):
-            self._show(stream, text)
-
-    def log(self, data: bytes) -> None:
-        """Writes to the log file alone."""
-        if self._log:
-            self._log.write(data)
-
-    def read_tail(self) -> str:
-        """Returns the latest lines, after the number of those that were dropped."""
-        self.tail_changed = False
-        if not self._tail:
-            return ""
-        dropped = self._tail.dropped
-        return (f"[{dropped:,} earlier lines dropped]\n" if dropped else "") + self._tail.text()
-
-    def take_tail(self) -> str:
-        """Returns what `read_tail` does, and starts a new tail."""
-        text = self.read_tail()
-        self._tail = Tail(self._tail_lines) if self._tail_lines else None
-        return text
-
-    def close(self) -> None:
-        """Finishes the log file."""
-        if self._log:
-            self._log.close()
-
-
 _FLUSH_AFTER = 1 << 20
+
+
+def text_of(tail: Tail) -> str:
+    """Returns the latest lines, after the number of those that were dropped."""
+    return (f"[{tail.dropped:,} earlier lines dropped]\n" if tail.dropped else "") + tail.text()
 
 
 class Console(Listener):
@@ -78,11 +27,17 @@ class Console(Listener):
     def __init__(self, settings: Settings, interrupts: Interrupts) -> None:
         self._interrupts = interrupts
         self._in_jupyter = current_frontend() == "jupyter"
-        self._output = Output(self._write, self.notice, settings.logfile, settings.tail)
         self._last_stream = "stdout"
         self._unflushed = 0
         self._at_line_start = True
         self._waiting_for = ""
+        # One for each stream, since a read may end in the middle of a character.
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
+        self._tail_lines = lines = settings.tail
+        self._tail, self._tail_changed = Tail(lines) if lines else None, False
+        # Last, since a full disk gets its notice at once.
+        self._log = LogFile(settings.logfile, lines, self.notice) if settings.logfile else None
 
     def on_wait(self, what: str) -> None:
         """Prints each reason once. The import is not one, as an ordinary import is silent too."""
@@ -96,7 +51,13 @@ class Console(Listener):
 
     def on_event(self, event: protocol.Message, handle: Handle) -> None:
         if isinstance(event, protocol.Printed):
-            self._output.write(event.stream, event.data)
+            if self._log:
+                self._log.write(event.data)
+            if self._tail:
+                self._tail.write(event.data)
+                self._tail_changed = True
+            elif text := self._decoders[event.stream].decode(event.data):
+                self._write(event.stream, text)
         elif isinstance(event, protocol.Prompt):
             self._flush()
             self._answer(event, handle)
@@ -104,7 +65,8 @@ class Console(Listener):
     def close(self) -> None:
         """Shows the tail, and closes the log file."""
         self._print_tail()
-        self._output.close()
+        if self._log:
+            self._log.close()
         self._flush()
 
     def _print_line(self, line: str) -> None:
@@ -112,7 +74,9 @@ class Console(Listener):
         self._flush()
 
     def _print_tail(self) -> None:
-        if text := self._output.take_tail():
+        """Prints the tail, if there is one, and starts a new one."""
+        if self._tail and self._tail_lines and (text := text_of(self._tail)):
+            self._tail, self._tail_changed = Tail(self._tail_lines), False
             self._write("stdout", text)
             self._flush()
 

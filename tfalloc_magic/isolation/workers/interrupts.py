@@ -33,11 +33,14 @@ def _is_opening_a_file(frame: FrameType | None) -> bool:
 
 
 class Interrupts:
-    """The user's requests to stop. The first interrupts a worker's code; the second kills it."""
+    """The user's requests to stop. The first interrupts a worker's code; the second kills it.
 
-    def __init__(self) -> None:
+    `cancelled` tells whether another thread has asked for the kill at once, as of a sweep's task.
+    """
+
+    def __init__(self, cancelled: Callable[[], bool] = lambda: False) -> None:
         self.count = 0
-        self.cancelled = False
+        self.cancelled = cancelled
         self.on_request: Callable[[], None] | None = None
         """Is called by the signal handler, for a wait that has no loop in which to look."""
         self._raising = False
@@ -45,7 +48,7 @@ class Interrupts:
     @property
     def requested(self) -> bool:
         """Whether there has been a request."""
-        return self.count > 0 or self.cancelled
+        return self.count > 0 or self.cancelled()
 
     def on_signal(self, _number: int, frame: FrameType | None) -> None:
         """Handles SIGINT."""
@@ -55,13 +58,9 @@ class Interrupts:
         if self._raising and not _is_opening_a_file(frame):
             raise KeyboardInterrupt
 
-    def cancel(self) -> None:
-        """Asks for the kill at once. Any thread may call this."""
-        self.cancelled = True
-
     def clear(self) -> None:
         """Forgets the requests so far."""
-        self.count, self.cancelled = 0, False
+        self.count = 0
 
     def check(self) -> None:
         """Raises KeyboardInterrupt if there has been a request."""

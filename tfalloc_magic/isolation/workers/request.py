@@ -114,7 +114,7 @@ class PendingRequest:
         """Says what a second interrupt would cost, and gives up at one that comes after that."""
         count = self.interrupts.count
         is_new, self._interrupts_seen = count > self._interrupts_seen, count
-        if self.interrupts.cancelled or (is_new and self._warned):
+        if self.interrupts.cancelled() or (is_new and self._warned):
             raise Stopped("Interrupted twice, so the worker was killed.")
         if is_new:
             self._warned, self.impatient = True, self._running_since is None
