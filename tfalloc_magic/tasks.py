@@ -11,8 +11,8 @@ from dataclasses import replace
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from tfalloc_magic.errors import SettingsError
-from tfalloc_magic.isolation.calls import Call, run_call
 from tfalloc_magic.isolation.frameworks import lifecycle
+from tfalloc_magic.isolation.launch import Call, run_call, run_in_foreground
 from tfalloc_magic.isolation.slurm.folder import SharedFiles
 from tfalloc_magic.isolation.slurm.request import workers_at_once
 from tfalloc_magic.isolation.sweep import Progress, Sweep, Task, cancel_sweeps, read_keywords
@@ -60,9 +60,7 @@ class _Isolated(Generic[P, R]):
 
             context, kind = KernelShellState(shell).context("", autoreload=False), Relay
         pack = functools.partial(pack_call, self._function, args, kwargs)
-        call = Call(self._function, pack, settings, context)
-        with Interrupts().counting() as interrupts, closing(kind(settings, interrupts)) as listener:
-            result: R = run_call(call, listener, interrupts)
+        result: R = run_in_foreground(Call(self._function, pack, settings, context), kind)
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tfalloc_magic.isolation.cells import setup_magic
 from tfalloc_magic.isolation.cells.routing import Router
-from tfalloc_magic.isolation.cells.session import DEFAULT_IDLE, State, idle_limit
+from tfalloc_magic.isolation.cells.session import DEFAULT_IDLE, State, WorkerSession, idle_limit
 from tfalloc_magic.isolation.state import baseline
 from tfalloc_magic.isolation.workers import local, protocol
 from tfalloc_magic.settings import Scope, Settings
@@ -74,42 +74,30 @@ class Isolation:
 
     def follow_suspend(self, settings: Settings) -> None:
         """Gives `suspend=` to the kept worker, if there is one."""
-        with self._manager.between_cells() as kept:
-            if kept:
-                kept.session.follow_suspend(kept.request, settings)
+        self._manager.with_kept(WorkerSession.follow_suspend, settings)
 
     def suspend_or_resume(self, action: Literal["suspend", "resume"]) -> Any:
         """Has the kept worker do that now. Returns its answer, or None if there is no worker."""
-        with self._manager.between_cells() as kept:
-            if not kept:
-                return None
-            kept.session.may_be_suspended = True
-            return kept.session.ask(
-                kept.request, protocol.SetSuspend(this_process.in_force(), action)
-            )
+        order = protocol.SetSuspend(this_process.in_force(), action)
+        return self._manager.with_kept(WorkerSession.set_suspend, order)
 
     def look_after_memory(self, action: Literal["trim", "vars"]) -> str | None:
         """Has the kept worker do that. Returns the text to show, if there is a worker."""
-        with self._manager.between_cells() as kept:
-            return kept.session.ask(kept.request, protocol.Upkeep(action)) if kept else None
+        return self._manager.with_kept(WorkerSession.ask, protocol.Upkeep(action))
 
     def resize(self, settings: Settings) -> None:
         """Gives the kept worker the share in these settings, if it can take that in place."""
-        with self._manager.between_cells() as kept:
-            if kept:
-                kept.session.resize(kept.request, settings)
+        self._manager.with_kept(WorkerSession.resize, settings)
 
     def preview_release(self) -> str | None:
         """Returns what a release would end or lose, or None if no worker is kept."""
-        with self._manager.between_cells() as kept:
-            return kept.session.preview_release(kept.request) if kept else None
+        return self._manager.with_kept(WorkerSession.preview_release)
 
     def release(self) -> bool:
         """Serves `%tfalloc release`, and returns whether a worker was kept."""
-        was_kept = self._manager.release(give_up=True)
-        if was_kept and not self._manager.session:  # A held worker has had its notices.
+        if has_ended := self._manager.release(give_up=True):  # A held one has had its notices.
             print("Released the kept worker; its values are parked.")
-        return was_kept
+        return has_ended is not None
 
     def reset(self) -> None:
         """Releases the kept worker and forgets the set-up cells. A held worker makes this fail."""
@@ -139,7 +127,7 @@ class Isolation:
 
     def forecast(self) -> Any:
         """Returns a sentence for each thing that a release would end or lose, or else None."""
-        return self._manager.if_idle(lambda session, request: session.forecast(request))
+        return self._manager.if_idle(WorkerSession.forecast)
 
     def held_for(self) -> list[str]:
         """Returns the variables for which an idle worker is held."""

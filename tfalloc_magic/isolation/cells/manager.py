@@ -5,8 +5,8 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tfalloc_magic.errors import TfallocError, TravelError, WorkerError
 from tfalloc_magic.isolation.cells import release_notices
@@ -14,19 +14,16 @@ from tfalloc_magic.isolation.cells.session import IdleMonitor, State, WorkerSess
 from tfalloc_magic.isolation.launch import launch
 from tfalloc_magic.isolation.workers import protocol
 from tfalloc_magic.isolation.workers.console import Console
-from tfalloc_magic.isolation.workers.handle import Listener
+from tfalloc_magic.isolation.workers.handle import Listener, PendingRequest, Stopped
 from tfalloc_magic.isolation.workers.interrupts import Interrupts
-from tfalloc_magic.isolation.workers.request import PendingRequest, Stopped
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.limits import nproc_warning, thread_failure_advice
 from tfalloc_magic.shares.process import this_process
 
-
-class Kept(NamedTuple):
-    """The kept worker, and a new request to make of it."""
-
-    session: WorkerSession
-    request: PendingRequest
+P = ParamSpec("P")
+T = TypeVar("T")
+_Action = Callable[Concatenate[WorkerSession, PendingRequest, P], T]
+"""A method of the session, which is given a new request."""
 
 
 class WorkerManager:
@@ -85,16 +82,13 @@ class WorkerManager:
         With `any_held`, a held worker serves whatever its settings are.
         """
         if kept := self.session:
-            request, notices = PendingRequest(kept.handle, listener, interrupts), []
-            suits = (any_held and bool(kept.held)) or kept.resize(request, settings)
+            request = PendingRequest(kept.handle, listener, interrupts)
+            suits = (any_held and kept.held) or kept.resize(request, settings)
             if not suits:
-                notices = kept.release(request, release_notices.OTHER_SETTINGS)
-            elif kept.unreturned and settings.outputs is not None:
-                notices = kept.fetch(request)  # Or `out=` would leave out earlier cells' values.
-            for text in notices:
-                listener.notice(text)
-            if not suits:
+                kept.release(request, release_notices.OTHER_SETTINGS)
                 self.refuse_if_held("This cell has not run: it asks for other settings")
+            elif kept.unreturned and settings.outputs is not None:
+                kept.fetch(request)  # Or `out=` would leave out earlier cells' values.
         if settings.keep and not self.session:
             self._start_monitor()
         session = self.session or self._start(settings, listener, interrupts)
@@ -128,17 +122,12 @@ class WorkerManager:
             listener.notice(warning)
         return self._latest
 
-    def release(self, give_up: bool = False) -> bool:
-        """Brings the kept worker's values back and ends it. Returns whether there was one.
+    def release(self, give_up: bool = False) -> bool | None:
+        """Brings the kept worker's values back. Returns whether it ended, or None if there is none.
 
         A held worker stays, except, with `give_up`, for values that the user was warned of.
         """
-        with self.between_cells() as kept:
-            if kept:
-                occasion = release_notices.REQUESTED
-                for text in kept.session.release(kept.request, occasion, give_up=give_up):
-                    kept.request.say(text)
-            return kept is not None
+        return self.with_kept(WorkerSession.release, release_notices.REQUESTED, None, give_up)
 
     def close(self) -> None:
         """Ends the idle monitor. There must be no worker."""
@@ -148,33 +137,24 @@ class WorkerManager:
     def refresh(self) -> None:
         """Brings the notebook's variables up to date, and leaves the worker running."""
         if self.session and self.session.unreturned:
-            with self.between_cells() as kept:
-                if kept:
-                    for text in kept.session.fetch(kept.request):
-                        kept.request.say(text)
+            self.with_kept(WorkerSession.fetch)
 
     def free_deleted(self) -> None:
         """Frees at both ends what an ordinary cell has deleted, if the kept worker has it too."""
         if self.session and not self.session.held and (names := self.session.link.dropped()):
-            with self.between_cells() as kept:
-                if kept and kept.session.ask(kept.request, protocol.Drop(names)):
-                    kept.session.link.note_dropped(names)
-                    for text in kept.session.fetch(kept.request):
-                        kept.request.say(text)
+            self.with_kept(WorkerSession.free_deleted, names)
 
-    @contextmanager
-    def between_cells(self) -> Iterator[Kept | None]:
-        """Shows the news, and then gives the block the kept worker, if there is one."""
+    def with_kept(self, action: _Action[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+        """Shows the news, and has the kept worker serve `action`. Returns None if there is none."""
         with self.using() as interrupts:
             self.report(interrupts)
-            if (session := self.session) and interrupts.requested:  # During an idle release.
+            if not (session := self.session):
+                return None
+            if interrupts.requested:  # During an idle release.
                 raise Stopped("The worker is as it was.")
-            if session:
-                session.wait = this_process.in_force().wait
-                listener = self._new_listener(interrupts)
-                yield Kept(session, PendingRequest(session.handle, listener, interrupts))
-            else:
-                yield None
+            session.wait = this_process.in_force().wait
+            request = PendingRequest(session.handle, self._new_listener(interrupts), interrupts)
+            return action(session, request, *args, **kwargs)
 
     def shut_down(self) -> None:
         """Lets the kept worker flush its files and run its exit handlers, as the kernel ends."""
@@ -214,26 +194,23 @@ class WorkerManager:
 
     def ask(self, question: protocol.Message) -> Any:
         """Returns the kept worker's answer, or None if there is no worker or it is at work."""
-        return self.if_idle(lambda session, request: session.ask(request, question))
+        return self.if_idle(WorkerSession.ask, question)
 
-    def if_idle(self, inquiry: Callable[[WorkerSession, PendingRequest], Any]) -> Any:
+    def if_idle(self, inquiry: _Action[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
         """Returns what `inquiry` learns from the kept worker, or None as `ask` does."""
         if not self._lock.acquire(timeout=0.2):
             return None
-        try:
-            return None if self._in_use else self._inquire(inquiry)
-        finally:
-            self._lock.release()
-
-    def _inquire(self, inquiry: Callable[[WorkerSession, PendingRequest], Any]) -> Any:
-        with self.using() as interrupts:
+        with ExitStack() as stack:
+            stack.callback(self._lock.release)
+            if self._in_use:
+                return None
+            interrupts = stack.enter_context(self.using())
             if not (session := self.session):
                 return None
-            request = PendingRequest(
-                session.handle, listener := self._new_listener(interrupts), interrupts
-            )
+            listener = self._new_listener(interrupts)
+            request = PendingRequest(session.handle, listener, interrupts)
             try:
-                answer = inquiry(session, request)
+                answer = inquiry(session, request, *args, **kwargs)
             except (TfallocError, Stopped) as error:
                 session.news.append(str(error))
                 return None

@@ -7,19 +7,17 @@ import functools
 import html
 import re
 from collections.abc import Callable
-from contextlib import closing, redirect_stderr, suppress
+from contextlib import redirect_stderr, suppress
 from io import StringIO
 from typing import Any
 
 from IPython.core import page
 
-from tfalloc_magic.isolation.calls import Call, run_call
 from tfalloc_magic.isolation.ipython_compat import INSPECT, override
+from tfalloc_magic.isolation.launch import Call, run_in_foreground
 from tfalloc_magic.isolation.transfer.calls import pack_call
 from tfalloc_magic.isolation.values.records import IMPORT, UNSET, StandIn, Summary
 from tfalloc_magic.isolation.workers import introspection
-from tfalloc_magic.isolation.workers.console import Console
-from tfalloc_magic.isolation.workers.interrupts import Interrupts
 from tfalloc_magic.isolation.workers.protocol import CellContext
 from tfalloc_magic.settings import Settings, parse
 from tfalloc_magic.shares.process import this_process
@@ -108,6 +106,5 @@ def _ask(name: str) -> introspection.Description:
 def _describe(name: str, settings: Settings) -> introspection.Description:
     pack = functools.partial(pack_call, introspection.describe, (name,), {})
     call = Call(introspection.describe, pack, settings, CellContext())
-    with Interrupts().counting() as interrupts, closing(Console(settings, interrupts)) as listener:
-        description: introspection.Description = run_call(call, listener, interrupts)
+    description: introspection.Description = run_in_foreground(call)
     return description

@@ -16,8 +16,8 @@ from weakref import WeakKeyDictionary
 
 from tfalloc_magic.isolation.cells.runner import CellRunner
 from tfalloc_magic.isolation.ipython_compat import override, running_cell
+from tfalloc_magic.isolation.workers.handle import Stopped
 from tfalloc_magic.isolation.workers.protocol import Inspect, as_plain_data
-from tfalloc_magic.isolation.workers.request import Stopped
 from tfalloc_magic.isolation.workers.shell_state import line_magic
 from tfalloc_magic.shares.process import this_process
 from tfalloc_magic.system.notices import mention

@@ -26,9 +26,9 @@ from tfalloc_magic.isolation.ipython_compat import override
 from tfalloc_magic.isolation.values import analysis, buffers
 from tfalloc_magic.isolation.values.payload import Payload
 from tfalloc_magic.isolation.workers import exit_reasons, preloads, protocol
+from tfalloc_magic.isolation.workers.handle import PendingRequest, Stopped
 from tfalloc_magic.isolation.workers.interrupts import Interrupts
 from tfalloc_magic.isolation.workers.protocol import ErrorReport
-from tfalloc_magic.isolation.workers.request import PendingRequest, Stopped
 from tfalloc_magic.isolation.workers.shell_state import KernelShellState
 from tfalloc_magic.settings import Settings
 from tfalloc_magic.shares.environment import LOG_LEVEL, MASK
@@ -71,6 +71,8 @@ def _divert_debugger(shell: Any, debug_in_worker: Callable[[], bool]) -> Callabl
 class _Run:
     """One cell on its way through a worker."""
 
+    source: str
+    """The cell as Python."""
     settings: Settings
     session: WorkerSession
     request: PendingRequest
@@ -138,12 +140,12 @@ class CellRunner:
             # A cell that a typo kept from running must not end what earlier cells have kept.
             is_typo = session.was_kept and outcome.error and not analysis.parse(source)
             if (settings.keep or is_typo) and not run.request.release_wanted:
-                notices = session.fetch(run.request, settings.outputs)
+                session.fetch(run.request, settings.outputs)
             else:
                 asked = settings.keep and run.request.release_wanted
                 occasion = release_notices.REQUESTED if asked else release_notices.END_OF_CELL
-                notices = session.release(run.request, occasion, settings.outputs)
-            self._finish(run, outcome, notices)
+                session.release(run.request, occasion, settings.outputs)
+            self._finish(run, outcome)
 
     def _refuse_misspellings(self, source: str, settings: Settings) -> None:
         shell = self._shell
@@ -172,15 +174,14 @@ class CellRunner:
             self._requests_since_routed = None  # If the inputs do not arrive, they are sent again.
             outcome = self._execute(run, code, "", send)
             session.has_namespace, self._requests_since_routed = True, 0
-            notices = []
             # A variable that was set too late takes a new worker, unless it is one of these two.
             if {*outcome.late_variables} - {MASK, LOG_LEVEL}:
-                notices = session.release(run.request, release_notices.OTHER_SETTINGS)
+                session.release(run.request, release_notices.OTHER_SETTINGS)
             elif run.request.release_wanted:
-                notices = session.release(run.request, release_notices.REQUESTED)
+                session.release(run.request, release_notices.REQUESTED)
             else:
                 link.last_value = link.result_placeholder() if run.relay.showed_result else None
-            self._finish(run, outcome, notices)
+            self._finish(run, outcome)
 
     @contextmanager
     def _running(
@@ -195,7 +196,7 @@ class CellRunner:
                     self._prepare_imports(source, relay, interrupts)
                     session = self.manager.session_for(settings, relay, interrupts, any_held)
                     request = PendingRequest(session.handle, relay, interrupts, settings.timeout)
-                    yield _Run(settings, session, request, relay)
+                    yield _Run(source, settings, session, request, relay)
             except KeyboardInterrupt as interrupt:
                 raise Stopped(str(interrupt) or "Interrupted before the cell started.") from None
             finally:
@@ -211,8 +212,7 @@ class CellRunner:
             preloads.forget_presets()
         if preloads.note_cell(source) and kept and not kept.held:
             request = PendingRequest(kept.handle, relay, interrupts)
-            for text in kept.release(request, release_notices.OTHER_SETTINGS):
-                relay.notice(text)
+            kept.release(request, release_notices.OTHER_SETTINGS)
 
     def _execute(
         self,
@@ -222,35 +222,34 @@ class CellRunner:
         send: Callable[[str, list[str]], tuple[Payload, list[str]]],
     ) -> protocol.CellFinished:
         """Sends the inputs with `send`, one of the link's methods, and waits for the cell's end."""
-        source, keep = self._as_python(code), bool(run.settings.keep)
+        source, keep = run.source, bool(run.settings.keep)
         context = self._shell_state.context(source, autoreload=keep)
         assert context.shell is not None
         extra = [*(run.settings.inputs or ()), *(name for *_, name in context.shell.own_magics)]
         run.session.handle.post(protocol.SetLabel("kept" if keep else "worker", context.count))
-        link = run.session.link
-        run.relay.supply = link.send_missing
+        run.relay.supply = run.session.link.send_missing
+
+        def pack() -> protocol.RunCell:
+            inputs, notices = send(source, extra)
+            run.request.tell(notices)
+            return protocol.RunCell(inputs, code, heading, context, run.settings.wait)
+
         with watch.over_worker(run.session.handle.plan):
-            outcome = run.session.run_cell(
-                run.request,
-                source,
-                lambda: send(source, extra),
-                lambda inputs: protocol.RunCell(inputs, code, heading, context, run.settings.wait),
-            )
+            outcome = run.session.run_cell(run.request, source, pack)
+        run.request.tell(map(_too_late, outcome.late_variables))
         if outcome.error:
-            run.hint = advice.hint_for(outcome.error, link.withholds)
+            run.hint = advice.hint_for(outcome.error, run.session.link.withholds)
             self._failed = run.session, run.settings
         return outcome
 
-    def _finish(self, run: _Run, outcome: protocol.CellFinished, notices: list[str]) -> None:
+    def _finish(self, run: _Run, outcome: protocol.CellFinished) -> None:
         """Does in the kernel what the cell did besides setting variables, and raises its error."""
-        run.session.count_cell()
+        run.session.was_kept = True
         if run.relay.showed_result and (result := run.session.link.last_value) is not None:
             self._shell.displayhook.update_user_ns(result)
             self._shell.displayhook.fill_exec_result(result)
         self._shell_state.apply(outcome.shell)
         run.relay.perform(outcome.frontend_actions)
-        for text in [*map(_too_late, outcome.late_variables), *notices]:
-            run.relay.notice(text)
         run.session.follow_suspend(run.request, run.settings)
         for line in run.relay.postponed_magics:
             self._shell.run_line_magic("tfalloc", line)

@@ -38,41 +38,20 @@ from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
-from tfalloc_magic.errors import SuspendError, TfallocError, TravelError
+from tfalloc_magic.errors import SuspendError, TfallocError
 from tfalloc_magic.isolation.cells import release_notices
 from tfalloc_magic.isolation.cells.release_notices import Occasion, listed
 from tfalloc_magic.isolation.transfer.link import KernelLink
 from tfalloc_magic.isolation.transfer.messages import Receipt, withheld_from
-from tfalloc_magic.isolation.values.buffers import Unpacked, unpack
-from tfalloc_magic.isolation.values.payload import Payload, shortage
+from tfalloc_magic.isolation.values.buffers import Unpacked
 from tfalloc_magic.isolation.values.watchdog import PATIENCE, Watchdog
 from tfalloc_magic.isolation.workers import exit_reasons, protocol
-from tfalloc_magic.isolation.workers.handle import Handle, Listener
+from tfalloc_magic.isolation.workers.handle import Handle, Listener, PendingRequest, Stopped
 from tfalloc_magic.isolation.workers.interrupts import Interrupts, handling
-from tfalloc_magic.isolation.workers.request import PendingRequest, Stopped
 from tfalloc_magic.settings import Scope, Settings
 from tfalloc_magic.settings.readers import YEAR
-
-
-class Arrival(NamedTuple):
-    """A worker's values in the kernel's own memory. They have changed no variable yet."""
-
-    values: protocol.Values
-    unpacked: Unpacked
-
-
-def _collect(request: PendingRequest, message: protocol.Collect) -> Arrival:
-    """Asks for the values, and for fewer until the kernel can take them. Any thread may."""
-    while True:
-        values = request.send(message, protocol.Values)
-        try:
-            return Arrival(values, unpack(values.payload))
-        except TravelError as error:
-            if not (cause := shortage(error)):
-                raise
-            message = replace(message, refusal=f"the kernel {cause}")
 
 
 @contextmanager
@@ -232,9 +211,6 @@ def idle_limit(settings: Settings) -> float:
 _RECHECK = 1.0
 """Seconds between two looks at the work that keeps an idle worker from its release."""
 
-Sender = Callable[[], tuple[Payload, list[str]]]
-"""Packs a cell's inputs, and returns them with the notices about them."""
-
 
 class State(Enum):
     READY = auto()
@@ -274,26 +250,24 @@ class WorkerSession:
         """The variables that the latest return could not deliver, each with the reason."""
         self.news: list[str] = []
         """Notices that arose while no cell was running."""
-        self.may_be_suspended = False
+        self._may_be_suspended = False
         self.wait = settings.wait
         """How long a suspended worker may queue for room, to return its values."""
-        self._cells_run = 0
+        self.was_kept = False
+        """Whether an earlier cell has run in the worker, so that its death costs more."""
         self._waited_for_work = False
         self._settings = settings.pick(Scope.WORKER.keys)
         self._dispensable: Collection[str] = ()
         """The held variables of which the user has been told that a release gives them up."""
         self._has_run_since_held = False
         self._idle_interrupts = Interrupts()
-        self._released: tuple[Arrival, Occasion] | None = None
+        self._released: tuple[protocol.Values, Unpacked, Occasion] | None = None
+        """The values of an idle release, which have changed no variable yet."""
 
     @property
     def alive(self) -> bool:
         """Whether the worker can still be given work."""
         return self.state in _TRANSITIONS
-
-    def suits(self, settings: Settings) -> bool:
-        """Returns whether a cell with these settings may run in this worker."""
-        return settings.pick(Scope.WORKER.keys) == self._settings
 
     def _enter(self, state: State) -> None:
         assert state in _TRANSITIONS[self.state], f"{self.state} cannot lead to {state}"
@@ -308,7 +282,7 @@ class WorkerSession:
             yield
         except BaseException as error:
             # A worker that has run a cell may have the only copy of some values.
-            if self.alive and request.in_step and (self._cells_run or request.started):
+            if self.alive and request.in_step and (self.was_kept or request.started):
                 self._enter(before)
                 raise
             losses = self._describe_losses()
@@ -321,13 +295,9 @@ class WorkerSession:
             self._enter(before)
 
     def run_cell(
-        self,
-        request: PendingRequest,
-        source: str,
-        send: Sender,
-        message: Callable[[Payload], protocol.RunCell],
+        self, request: PendingRequest, source: str, pack: Callable[[], protocol.RunCell]
     ) -> protocol.CellFinished:
-        """Sends a cell's inputs, and runs it. `source` is the cell as Python."""
+        """Runs a cell, which `pack` returns with its inputs. `source` is the cell as Python."""
         with self._serving(request, State.BUSY):
             request.listener.on_ready(self.handle)
             self.link.confirm()
@@ -335,10 +305,8 @@ class WorkerSession:
             request.listener.on_transfer(lambda: self.link.describe("Sending {} to the worker"))
             try:
                 with request.interrupts.abortable():
-                    payload, notices = send()
-                for text in notices:
-                    request.listener.notice(text)
-                outcome = request.send(message(payload), protocol.CellFinished)
+                    message = pack()
+                outcome = request.send(message, protocol.CellFinished)
             except BaseException:
                 request.listener.on_transfer(None)
                 if not request.started:
@@ -350,49 +318,45 @@ class WorkerSession:
             request.listener.on_finished(self.handle)
         return outcome
 
-    @property
-    def was_kept(self) -> bool:
-        """Whether an earlier cell has run in the worker."""
-        return self._cells_run > 0
-
-    def count_cell(self) -> None:
-        """Notes that a cell is over and the worker stays, so that its death now costs more."""
-        self._cells_run += 1
-
     def ask(self, request: PendingRequest, question: protocol.Message) -> Any:
         """Returns the worker's answer to a question between cells."""
         with self._serving(request, State.BUSY):
             return request.send(question, protocol.Answer).value
 
     def resize(self, request: PendingRequest, settings: Settings) -> bool:
-        """Has the worker take another size of share, if that is all that keeps it from suiting.
+        """Has the worker take another size of share, if only that differs in these settings.
 
-        Returns whether it suits now. It raises if the share is not free, or less than is in use.
+        Returns whether a cell with them may now run in the worker. Raises if the share is not free,
+        or is less than what is in use.
         """
         wanted = settings.pick(Scope.WORKER.keys)
         resized = replace(self._settings, frac=wanted.frac, mem=wanted.mem)
         names_size = wanted.pick(("frac", "mem")).given()
         can_try = wanted == resized and wanted.on != "slurm" and names_size
         order = protocol.Upkeep("resize", settings.pick(("frac", "mem", "wait", "quota")))
-        if can_try and not self.suits(settings) and self.ask(request, order):
+        if can_try and wanted != self._settings and self.ask(request, order):
             self._settings = wanted
-        return self.suits(settings)
+        return wanted == self._settings
 
     def follow_suspend(self, request: PendingRequest, settings: Settings) -> None:
         """Has a worker that stays follow `suspend=` while it is idle, or else the default timer."""
         order = protocol.SetSuspend(settings)
         if settings.suspend is None and settings.idle is None and settings.on != "slurm":
             order = protocol.SetSuspend(replace(settings, suspend=DEFAULT_IDLE), takes_turns=False)
-        if self.alive and (self.may_be_suspended or order.settings.suspend is not None):
-            self.may_be_suspended = True
-            self.ask(request, order)
+        if self.alive and (self._may_be_suspended or order.settings.suspend is not None):
+            self.set_suspend(request, order)
+
+    def set_suspend(self, request: PendingRequest, order: protocol.SetSuspend) -> Any:
+        """Gives an order after which the worker may be suspended, and returns its answer."""
+        self._may_be_suspended = True
+        return self.ask(request, order)
 
     def _await_gpu(self, request: PendingRequest) -> None:
         """Has a suspended worker resume ahead of a transfer, where a refusal would cost values.
 
         If that is refused or interrupted, it raises, and the worker stays suspended and whole.
         """
-        if self.may_be_suspended:
+        if self._may_be_suspended:
             self.ask(request, protocol.SetSuspend(Settings(wait=self.wait), "fetch"))
 
     def preview_release(self, request: PendingRequest) -> str:
@@ -409,12 +373,18 @@ class WorkerSession:
             request.impatient = bool(self.held)  # As the release would be.
             return request.send(protocol.Preview(None), protocol.Forecast)
 
-    def fetch(self, request: PendingRequest, only: tuple[str, ...] | None = None) -> list[str]:
-        """Updates the notebook from the worker, which stays. Returns the notices."""
+    def free_deleted(self, request: PendingRequest, names: dict[str, bool]) -> None:
+        """Frees at both ends what the kernel has deleted, unless the worker is suspended."""
+        if self.ask(request, protocol.Drop(names)):
+            self.link.note_dropped(names)
+            self.fetch(request)
+
+    def fetch(self, request: PendingRequest, only: tuple[str, ...] | None = None) -> None:
+        """Updates the notebook from the worker, which stays."""
         self._await_gpu(request)
         with self._serving(request, State.BUSY):
-            receipt, values = self._deliver(request, protocol.Collect, only, ())
-        return values.notices + receipt.notices + self._hold(receipt.undelivered, told=True)
+            receipt, _ = self._deliver(request, protocol.Collect, only, ())
+        request.tell(receipt.notices + self._hold(receipt.undelivered, told=True))
 
     def release(
         self,
@@ -422,25 +392,27 @@ class WorkerSession:
         occasion: Occasion,
         only: tuple[str, ...] | None = None,
         give_up: bool = False,
-    ) -> list[str]:
-        """Updates the notebook from the worker, and ends the worker unless it is held.
+    ) -> bool:
+        """Updates the notebook from the worker, and ends it. Returns False if it is held instead.
 
-        Returns the notices. With `give_up`, a value that the user was warned of holds no worker.
+        With `give_up`, a value that the user was warned of holds no worker.
         """
         self._await_gpu(request)
         dispensable = self._dispensable if give_up else ()
         request.impatient |= give_up and bool(self.held)  # The undelivered value may block.
         with self._serving(request, State.RELEASING):
-            receipt, values = self._deliver(request, protocol.CollectFinal, only, dispensable)
+            receipt, unfinished = self._deliver(request, protocol.CollectFinal, only, dispensable)
             if not receipt.worker_stays:
                 self._dismiss()
         if self.alive:
-            return values.notices + receipt.notices + self._hold(receipt.undelivered, told=True)
+            request.tell(receipt.notices + self._hold(receipt.undelivered, told=True))
+            return False
         try:
             request.await_exit()
         finally:
             self.close()
-        return values.notices + release_notices.released(receipt, values.unfinished, occasion)
+        request.tell(release_notices.released(receipt, unfinished, occasion))
+        return True
 
     def _deliver(
         self,
@@ -448,8 +420,11 @@ class WorkerSession:
         kind: type[protocol.Collect],
         only: tuple[str, ...] | None,
         dispensable: Collection[str],
-    ) -> tuple[Receipt, protocol.Values]:
-        """Collects and commits the values, and tells a worker that stays what became of them."""
+    ) -> tuple[Receipt, list[str]]:
+        """Collects and commits the values, and tells a worker that stays what became of them.
+
+        Returns the receipt, and the work that would end with the worker.
+        """
 
         def holds(undelivered: Collection[str]) -> bool:
             return any(name not in dispensable for name in undelivered)
@@ -457,7 +432,7 @@ class WorkerSession:
         request.listener.on_transfer(lambda: self.link.describe("Bringing {} back"))
         try:
             # `out=` must not leave out a value that the worker is held for.
-            values, unpacked = _collect(request, kind(None if self.held else only))
+            values, unpacked = request.collect(kind(None if self.held else only))
             with _interruptible(request.interrupts, request.say, request.impatient) as stop:
                 receipt = self.link.commit(unpacked, holds, stop)
         except Exception as error:
@@ -465,13 +440,14 @@ class WorkerSession:
                 raise
             undelivered = self._decline(error)
             stays = kind is protocol.Collect or holds(undelivered)
-            return Receipt([], [], [], undelivered, [], stays), protocol.Values(Payload(b""))
+            return Receipt([], [], [], undelivered, [], stays), []
         finally:
             request.listener.on_transfer(None)
         self.unreturned.clear()
         if receipt.worker_stays:
             self.handle.post(protocol.Committed(receipt.missed))
-        return receipt, values
+        request.tell(values.notices)
+        return receipt, values.unfinished
 
     def _decline(self, error: Exception) -> dict[str, str]:
         """Drops a return that has failed as a whole. Returns the variables that it concerned."""
@@ -532,18 +508,18 @@ class WorkerSession:
         try:
             if isinstance(event, protocol.Exited):
                 request.in_step = False
-                raise TfallocError(exit_reasons.explain(event, self.handle, ""))
+                raise TfallocError(exit_reasons.explain(event, self.handle.pid, self.handle.plan))
             if event is None and (work := request.send(protocol.AskBusy(), protocol.Answer).value):
                 self._waited_for_work = True
                 return _RECHECK, work[0]
             if event is None and self._waited_for_work:  # The idle time begins only now.
                 self._waited_for_work = False
                 return self.idle_limit, ""
-            if self.may_be_suspended:  # No cell is running in which to wait for room.
+            if self._may_be_suspended:  # No cell is running in which to wait for room.
                 request.send(protocol.SetSuspend(Settings(wait=0), "fetch"), protocol.Answer)
             self._enter(State.RELEASING)
-            arrival = _collect(request, protocol.CollectFinal(None))
-            if undelivered := withheld_from(arrival.unpacked):
+            values, unpacked = request.collect(protocol.CollectFinal(None))
+            if undelivered := withheld_from(unpacked):
                 self.handle.post(protocol.Declined())
         except (Exception, Stopped) as error:
             if isinstance(error, Stopped) or not request.in_step:
@@ -559,7 +535,7 @@ class WorkerSession:
             self.news += self._hold(undelivered, told=False)
             return self._timer()
         self._dismiss()
-        self._released = arrival, occasion
+        self._released = values, unpacked, occasion
         request.await_exit()
         return None
 
@@ -567,7 +543,7 @@ class WorkerSession:
         """Puts the values of an idle release in the notebook, if any are waiting."""
         released, self._released = self._released, None
         if released:  # The monitor's thread may still be waiting for the worker's exit.
-            (values, unpacked), occasion = released
+            values, unpacked, occasion = released
             try:
                 with interrupts.counting(), _interruptible(interrupts, say) as stop:
                     receipt = self.link.commit(unpacked, None, stop)
@@ -599,7 +575,7 @@ class WorkerSession:
 
     def _describe_losses(self) -> str:
         """Says what the worker's death has cost."""
-        if not self._cells_run:
+        if not self.was_kept:
             return "The variables are as they were before the cell."
         lost, reverted = self.losses()
         sentences = []

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.gpus import registry
 from tfalloc_magic.isolation.frameworks.tensorflow import xla_cache
-from tfalloc_magic.isolation.workers.handle import Handle
 from tfalloc_magic.isolation.workers.protocol import ErrorReport, Exited
 from tfalloc_magic.shares.limits import thread_failure_advice
 from tfalloc_magic.shares.plan import Plan
@@ -47,16 +46,14 @@ def advice_for_error(error: ErrorReport, plan: Plan) -> str | None:
     return error.advice or _advice_for(f"{error.name}: {error.text}", plan)
 
 
-def explain(event: Exited, worker: Handle, recent_errors: str) -> str:
+def explain(event: Exited, pid: int, plan: Plan, recent_errors: str = "") -> str:
     """Explains the end of a worker that had started. `recent_errors` is the end of its stderr."""
-    if any(
-        note.kind == "stopped" and note.pid == worker.pid for note in registry.read(registry.Note)
-    ):
+    if any(note.kind == "stopped" and note.pid == pid for note in registry.read(registry.Note)):
         forced = " It did not end, so SIGKILL followed." * (event.code == -signal.SIGKILL)
         return f"The worker was stopped from the GPU sidebar, with SIGTERM.{forced}"
     if event.reason:
         return event.reason
-    code, advice = event.code, _advice_for(recent_errors, worker.plan)
+    code, advice = event.code, _advice_for(recent_errors, plan)
     if code is None:
         return "The worker was killed by SIGKILL, because the template that it came from ended."
     if code >= 0 and event.log:
