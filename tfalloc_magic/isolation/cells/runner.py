@@ -22,10 +22,11 @@ from tfalloc_magic.isolation.cells.manager import WorkerManager
 from tfalloc_magic.isolation.cells.parked_help import ParkedHelp
 from tfalloc_magic.isolation.cells.relay import GaugeRelay, Relay
 from tfalloc_magic.isolation.cells.session import WorkerSession
+from tfalloc_magic.isolation.frameworks import preloading
 from tfalloc_magic.isolation.ipython_compat import override
 from tfalloc_magic.isolation.values import analysis, buffers
 from tfalloc_magic.isolation.values.payload import Payload
-from tfalloc_magic.isolation.workers import exit_reasons, preloads, protocol
+from tfalloc_magic.isolation.workers import exit_reasons, protocol
 from tfalloc_magic.isolation.workers.handle import PendingRequest, Stopped
 from tfalloc_magic.isolation.workers.interrupts import Interrupts
 from tfalloc_magic.isolation.workers.protocol import ErrorReport
@@ -209,8 +210,8 @@ class CellRunner:
     def _prepare_imports(self, source: str, relay: Relay, interrupts: Interrupts) -> None:
         """Releases a kept worker whose template has fixed what the cell sets before its imports."""
         if not (kept := self.manager.session):
-            preloads.forget_presets()
-        if preloads.note_cell(source) and kept and not kept.held:
+            preloading.forget_presets()
+        if preloading.note_cell(source) and kept and not kept.held:
             request = PendingRequest(kept.handle, relay, interrupts)
             kept.release(request, release_notices.OTHER_SETTINGS)
 

@@ -24,7 +24,7 @@ from tfalloc_magic.isolation.workers import protocol
 from tfalloc_magic.isolation.workers.channel import wait_for
 from tfalloc_magic.isolation.workers.handle import Handle, Listener, await_ready
 from tfalloc_magic.isolation.workers.interrupts import Interrupts
-from tfalloc_magic.isolation.workers.local import starting_folder
+from tfalloc_magic.isolation.workers.local import working_folder
 from tfalloc_magic.settings import Scope, Settings
 from tfalloc_magic.shares.environment import worker_environment
 from tfalloc_magic.system.frontend import current_frontend
@@ -114,7 +114,7 @@ class Job(Handle):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env=self._request.environment,
-                cwd=starting_folder(),
+                cwd=working_folder(if_deleted="/"),
                 start_new_session=True,  # srun takes two SIGINTs as the order to cancel.
             )
             self._resources = resources.pop_all()

@@ -24,7 +24,6 @@ class WantTemplate(protocol.Fork):
     """Asks a worker's owner to pass the control channel on to the template with this key."""
 
     key: Any
-    environment: dict[str, str]
 
 
 @dataclass(frozen=True)

@@ -15,17 +15,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from importlib.machinery import PathFinder
 
 from tfalloc_magic.boot import boot_command
 from tfalloc_magic.errors import WorkerError
-from tfalloc_magic.isolation.frameworks.preloading import is_read_at_import
+from tfalloc_magic.isolation.frameworks import preloading
 from tfalloc_magic.isolation.frameworks.tensorflow import xla_cache
 from tfalloc_magic.isolation.state.libraries import read_umask
 from tfalloc_magic.isolation.values import hashing
-from tfalloc_magic.isolation.workers import borrowing, exit_reasons, preloads, protocol
+from tfalloc_magic.isolation.workers import borrowing, exit_reasons, protocol
 from tfalloc_magic.isolation.workers.borrowing import Connect, WantTemplate
 from tfalloc_magic.isolation.workers.channel import Channel, channel_pair, close_all, wait_for
 from tfalloc_magic.isolation.workers.handle import IMPORTING, Handle, Listener, await_ready
@@ -193,6 +193,8 @@ class TemplateKey:
     """Where this process would find TensorFlow, which a change to its path can move."""
     frameworks: tuple[str, ...]
     """The modules that it imports."""
+    environment: dict[str, str] = field(compare=False, repr=False)
+    """What to start it with. Only its `variables` tell one template from another."""
 
     @classmethod
     def of(cls, settings: Settings, frontend: Frontend) -> TemplateKey:
@@ -201,14 +203,18 @@ class TemplateKey:
         if not settings.python:
             with suppress(ValueError, ImportError):
                 origin = getattr(PathFinder.find_spec("tensorflow"), "origin", None)
-        variables = _template_environment(settings)
+        variables = environment_for(settings)
+        if borrowing.lender:
+            variables = borrowing.lender.without_own(variables) | import_environment(settings)
+        variables = variables | preloading.presets() | hashing.environment()
         return cls(
             find_python(settings.python) if settings.python else sys.executable,
             find_site(settings.path) if settings.path else None,
             frontend,
-            frozenset(v for v in variables.items() if is_read_at_import(v[0])),
+            frozenset(v for v in variables.items() if preloading.is_read_at_import(v[0])),
             origin,
-            preloads.wanted(variables),
+            preloading.wanted(variables),
+            variables,
         )
 
     def sys_path(self) -> list[str] | None:
@@ -228,26 +234,19 @@ def environment_for(settings: Settings) -> dict[str, str]:
     return variables
 
 
-def _template_environment(settings: Settings) -> dict[str, str]:
-    variables = environment_for(settings)
-    if borrowing.lender:
-        variables = borrowing.lender.without_own(variables) | import_environment(settings)
-    return variables | preloads.presets() | hashing.environment()
-
-
-def starting_folder() -> str:
-    """Returns where to start a helper process, which needs a working folder that still exists."""
+def working_folder(if_deleted: str) -> str:
+    """Returns this process's working folder, or else the substitute."""
     try:
         return os.getcwd()
     except FileNotFoundError:
-        return "/"
+        return if_deleted
 
 
 class Template:
     """The owner's end of one template. Requests queue until it has imported TensorFlow."""
 
-    def __init__(self, key: TemplateKey, environment: dict[str, str]) -> None:
-        self.environment: Mapping[str, str | None] = environment
+    def __init__(self, key: TemplateKey) -> None:
+        self.environment: Mapping[str, str | None] = key.environment
         """What its workers inherit. None stands for a value that is not known here."""
         self.used = False
         self._spare: LocalHandle | None = None
@@ -255,9 +254,9 @@ class Template:
         self._lock = threading.RLock()
         self._ended = threading.Event()
         self._exit = protocol.Exited(None)
-        self._start(key, environment)
+        self._start(key)
 
-    def _start(self, key: TemplateKey, environment: dict[str, str]) -> None:
+    def _start(self, key: TemplateKey) -> None:
         with ExitStack() as always, ExitStack() as on_failure:
             self._control, control = channel_pair()
             always.callback(os.close, control)
@@ -279,8 +278,8 @@ class Template:
                 stdout=log,
                 stderr=log,
                 pass_fds=[control],
-                env=environment,
-                cwd=starting_folder(),
+                env=key.environment,
+                cwd=working_folder(if_deleted="/"),
                 start_new_session=True,  # Jupyter interrupts the kernel's whole process group.
             )
             threading.Thread(
@@ -368,12 +367,12 @@ class Template:
 class BorrowedTemplate(Template):
     """A worker's end of a template of its owner's."""
 
-    def _start(self, key: TemplateKey, environment: dict[str, str]) -> None:
+    def _start(self, key: TemplateKey) -> None:
         assert borrowing.lender is not None
         self._control, control = channel_pair()
         self.environment = dict.fromkeys([*borrowing.lender.at_start, *borrowing.lender.when_ready])
         self._ended.set()  # Only the owner learns how the template ends.
-        borrowing.lender.send(WantTemplate([control], key, environment))
+        borrowing.lender.send(WantTemplate([control], key))
 
     @property
     def usable(self) -> bool:
@@ -396,20 +395,16 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
-def template_for(key: TemplateKey, settings: Settings) -> AbstractContextManager[Template]:
-    """Yields the template, which it starts if need be. None is retired while the block runs."""
-    return _template(key, lambda: _template_environment(settings))
-
-
 def _lend(wish: WantTemplate) -> None:
     """Connects a worker to a template. If that fails, the worker starts one of its own."""
-    with suppress(OSError, RuntimeError), _template(wish.key, lambda: wish.environment) as template:
+    with suppress(OSError, RuntimeError), _template(wish.key) as template:
         template.connect([wish.fds.pop() for _ in list(wish.fds)])
     close_all(wish.fds)
 
 
 @contextmanager
-def _template(key: TemplateKey, environment: Callable[[], dict[str, str]]) -> Iterator[Template]:
+def _template(key: TemplateKey) -> Iterator[Template]:
+    """Yields the template, which it starts if need be. No template is retired during the block."""
     with _lock:
         template = _templates.pop(key, None)
         for other in list(_templates):
@@ -418,7 +413,7 @@ def _template(key: TemplateKey, environment: Callable[[], dict[str, str]]) -> It
         if template is None or not template.usable:
             # Once a borrowed template has ended, only one of our own can say what fails.
             kind = BorrowedTemplate if borrowing.lender and template is None else Template
-            template = kind(key, environment())
+            template = kind(key)
         _templates[key] = template
         yield template
 
@@ -426,15 +421,15 @@ def _template(key: TemplateKey, environment: Callable[[], dict[str, str]]) -> It
 def warm(settings: Settings) -> None:
     """Starts the template that the next cell will need. Nothing here starts CUDA."""
     if settings.on != "slurm":
-        with template_for(TemplateKey.of(settings, current_frontend()), settings) as template:
+        with _template(TemplateKey.of(settings, current_frontend())) as template:
             template.make_spare()
 
 
 def preload_next(names: list[str], settings: Settings, frontend: Frontend) -> None:
     """Starts a template that also has the frameworks which a worker had to import itself."""
-    preloads.note_imports(names)
+    preloading.note_imports(names)
     # If this fails, the next cell will say why.
-    with suppress(OSError, ValueError), template_for(TemplateKey.of(settings, frontend), settings):
+    with suppress(OSError, ValueError), _template(TemplateKey.of(settings, frontend)):
         pass
 
 
@@ -450,7 +445,7 @@ def launch_here(
 ) -> LocalHandle:
     """Returns a worker that is ready. Its share is reserved until it is closed."""
     key = TemplateKey.of(settings, frontend)
-    with template_for(key, settings):
+    with _template(key):
         pass  # The template can import TensorFlow while we queue for the GPU.
     claim = this_process.hold.claim_for_worker(
         settings, on_wait=listener.on_wait, cancelled=lambda: interrupts.requested
@@ -476,8 +471,9 @@ def _fork(key: TemplateKey, settings: Settings, plan: Plan) -> LocalHandle:
     wanted = environment_for(settings)
     hardware = ",".join(sorted({grant.name for grant in plan.grants}))
     devices = Devices(wanted.get(MASK) if plan.mask is None else plan.mask, hardware)
-    surroundings = _working_folder(), list(map(str, sys.argv)), read_umask(), key.sys_path()
-    with template_for(key, settings) as template:
+    folder = working_folder(if_deleted=f"/proc/{os.getpid()}/cwd")  # This name still leads there.
+    surroundings = folder, list(map(str, sys.argv)), read_umask(), key.sys_path()
+    with _template(key) as template:
         handle = template.take(devices)
     handle.prepare_next = lambda: template.make_spare(devices if plan.on_gpu else None)
     handle.on_imported = lambda names: preload_next(names, settings, key.frontend)
@@ -487,10 +483,3 @@ def _fork(key: TemplateKey, settings: Settings, plan: Plan) -> LocalHandle:
     own = settings.pick([*Scope.WORKER.keys, "tail", "suspend", "keep"])
     handle.post(protocol.Start(environment, *surroundings, hardware, plan, own))
     return handle
-
-
-def _working_folder() -> str:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:  # The folder has been deleted, but this name still leads there.
-        return f"/proc/{os.getpid()}/cwd"
