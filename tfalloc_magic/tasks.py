@@ -13,8 +13,8 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from tfalloc_magic.errors import SettingsError
 from tfalloc_magic.isolation.frameworks import lifecycle
 from tfalloc_magic.isolation.launch import Call, run_call, run_in_foreground
-from tfalloc_magic.isolation.slurm.folder import SharedFiles
 from tfalloc_magic.isolation.slurm.request import workers_at_once
+from tfalloc_magic.isolation.slurm.tunnel import SharedFiles
 from tfalloc_magic.isolation.sweep import Progress, Sweep, Task, cancel_sweeps, read_keywords
 from tfalloc_magic.isolation.transfer.calls import pack_call, scan_call
 from tfalloc_magic.isolation.values.buffers import SharedBuffers

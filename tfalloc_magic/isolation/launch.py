@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfalloc_magic.gpus.registry import Role
-from tfalloc_magic.isolation.slurm.folder import SharedFiles
 from tfalloc_magic.isolation.slurm.job import launch_on_slurm
+from tfalloc_magic.isolation.slurm.tunnel import SharedFiles
 from tfalloc_magic.isolation.transfer import calls
 from tfalloc_magic.isolation.values.payload import Payload
 from tfalloc_magic.isolation.workers import exit_reasons, protocol

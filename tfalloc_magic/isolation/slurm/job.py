@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -16,9 +15,8 @@ from typing import Any
 from tfalloc_magic.boot import boot_command
 from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.gpus.registry import Note, Posting, SlurmJob, read
-from tfalloc_magic.isolation.slurm import folder
 from tfalloc_magic.isolation.slurm.request import request_for
-from tfalloc_magic.isolation.slurm.tunnel import Tunnel
+from tfalloc_magic.isolation.slurm.tunnel import SharedFiles, Tunnel, new_folder, remove_folder
 from tfalloc_magic.isolation.values import hashing
 from tfalloc_magic.isolation.workers import protocol
 from tfalloc_magic.isolation.workers.channel import wait_for
@@ -96,7 +94,7 @@ def _emptiest_node(nodes: int) -> Iterator[int]:
 class Job(Handle):
     """One run of srun, whose one task is the agent in node.py."""
 
-    def __init__(self, settings: Settings, shared: folder.SharedFiles | None) -> None:
+    def __init__(self, settings: Settings, shared: SharedFiles | None) -> None:
         self._request = request_for(settings, {**worker_environment(), **hashing.environment()})
         self.id = self._log = ""
         self._memory = protocol.Memory()
@@ -105,8 +103,8 @@ class Job(Handle):
         self._began = time.monotonic()
         self._next_question = self._began + 0.5
         with ExitStack() as resources:
-            self._folder = folder.new_folder()
-            resources.callback(folder.remove, self._folder)
+            self._folder = new_folder()
+            resources.callback(remove_folder, self._folder)
             node = resources.enter_context(_emptiest_node(self._request.nodes))
             self._supervisor = process = subprocess.Popen(
                 self._command(shared, node),
@@ -125,9 +123,9 @@ class Job(Handle):
         self._pipes = process.stdin, process.stdout, process.stderr
         write, read, self._log_fd = (pipe.fileno() for pipe in self._pipes)
         os.set_blocking(self._log_fd, False)
-        self._tunnel = Tunnel(read, write, self._folder, shared.store if shared else folder.store)
+        self._tunnel = Tunnel(read, write, self._folder, shared)
 
-    def _command(self, shared: folder.SharedFiles | None, node: int) -> list[str]:
+    def _command(self, shared: SharedFiles | None, node: int) -> list[str]:
         """Returns the command of the supervisor, which runs srun, which runs the agent."""
         own = str(self._folder)
         words = self._request.on_node.pick([*Scope.WORKER.keys, "wait", "tail"]).words()
@@ -234,25 +232,23 @@ class Job(Handle):
             return "Waiting for free resources in this Slurm allocation"
         if not self.id:
             return "Asking Slurm for a node"
-        reason = self._ask_slurm("squeue", "--noheader", "--format=%r", f"--jobs={self.id}")
-        reason = "" if reason == "None" else reason
+        reason = self._why_queued()
         self._show(detail=reason)
         return f"Slurm job {self.id} is queued" + (f": {reason}" if reason else "")
 
-    def _ask_slurm(self, command: str, *arguments: str) -> str:
-        """Returns the command's output, or nothing if it is missing or slow."""
-        environment = self._request.environment
-        if program := shutil.which(command, path=environment.get("PATH")):
-            with suppress(OSError, subprocess.TimeoutExpired):
-                return subprocess.run(
-                    [program, *arguments],
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    text=True,
-                    timeout=5,
-                    start_new_session=True,
-                ).stdout.strip()
+    def _why_queued(self) -> str:
+        """Returns squeue's reason, or "" if squeue has none, is missing or is slow."""
+        with suppress(OSError, subprocess.TimeoutExpired):
+            reason = subprocess.run(
+                ["squeue", "--noheader", "--format=%r", f"--jobs={self.id}"],
+                env=self._request.environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=5,
+                start_new_session=True,
+            ).stdout.strip()
+            return "" if reason == "None" else reason
         return ""
 
     def close(self) -> None:
@@ -277,10 +273,7 @@ class Job(Handle):
 
 
 def launch_on_slurm(
-    settings: Settings,
-    listener: Listener,
-    interrupts: Interrupts,
-    shared: folder.SharedFiles | None,
+    settings: Settings, listener: Listener, interrupts: Interrupts, shared: SharedFiles | None
 ) -> Job:
     """Returns a worker on a Slurm node that is ready, after any time in the queue."""
     job = Job(settings, shared)

@@ -12,8 +12,7 @@ from typing import NoReturn
 
 from tfalloc_magic.errors import TfallocError, WorkerError
 from tfalloc_magic.gpus import registry
-from tfalloc_magic.isolation.slurm.folder import VARIABLE
-from tfalloc_magic.isolation.slurm.tunnel import Tunnel
+from tfalloc_magic.isolation.slurm.tunnel import VARIABLE, Tunnel
 from tfalloc_magic.isolation.workers import exit_reasons, protocol
 from tfalloc_magic.isolation.workers.handle import Handle, Listener
 from tfalloc_magic.isolation.workers.interrupts import Interrupts

@@ -6,7 +6,6 @@ import subprocess
 from typing import NoReturn
 
 from tfalloc_magic.isolation.workers.process import supervisor
-from tfalloc_magic.isolation.workers.process.supervisor import supervise
 
 _GRACE = 20.0
 
@@ -16,7 +15,7 @@ def main(owner: int, command: list[str], folders: list[str]) -> NoReturn:
     supervisor.become_subreaper()
     srun = subprocess.Popen(command)
     # On SIGTERM, srun withdraws a queued job and kills a running one.
-    code = supervise(owner, srun.pid, _GRACE)
+    code = supervisor.supervise(owner, srun.pid, _GRACE)
     if os.getppid() != owner:
         for path in folders:
             shutil.rmtree(path, ignore_errors=True)

@@ -1,39 +1,136 @@
-"""Carries messages through srun's stdio, with the methods of a `Channel`.
+"""Carries messages through srun's stdio, and their files through a folder that the node shares.
 
 Slurm forwards whole lines, and a site's prolog may print its own, so each message is one marked
-line of base64. Its descriptors go as files, and so does a long message, since this path moves only
+line of base64. Its descriptors go as files, and so does a long message, since srun moves only
 10 MB/s.
 """
 
 import base64
 import os
 import pickle
+import shutil
+import tempfile
+import threading
 import uuid
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from tfalloc_magic.isolation.slurm import folder
+from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.isolation.workers.channel import close_all, wait_for
 from tfalloc_magic.isolation.workers.protocol import Message
+from tfalloc_magic.system.platforms import cache_home
 from tfalloc_magic.system.syscalls import new_fd
+
+# Private folders on the file system that the kernel and the nodes share
+
+VARIABLE = "TFALLOC_SHARED_DIR"
+_REMEMBERED = 8
+"""How many of a sweep's latest large buffers are kept for other jobs."""
+
+
+def new_folder() -> Path:
+    """Makes a folder that only this user can open."""
+    root = Path(os.environ.get(VARIABLE) or cache_home() / "slurm").expanduser().absolute()
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _remove_abandoned(root)
+        return Path(tempfile.mkdtemp(prefix=f"{_prefix()}{os.getpid()}-", dir=root))
+    except OSError as error:
+        raise WorkerError(
+            f"Could not make a folder in {root}: {error.strerror}. "
+            f"Set {VARIABLE} to a folder that you and the compute nodes can write."
+        ) from None
+
+
+def _prefix() -> str:
+    """Returns how the names of this user's folders begin, when made on this machine."""
+    return f"tfalloc-{os.getuid()}-{os.uname().nodename}-"
+
+
+def _remove_abandoned(root: Path) -> None:
+    """Removes the folders that a process of this user and machine left when it was killed."""
+    for folder in root.iterdir():
+        pid = folder.name.removeprefix(_prefix()).partition("-")[0]
+        if folder.name.startswith(_prefix()) and pid.isdigit() and not Path("/proc", pid).exists():
+            remove_folder(folder)
+
+
+def remove_folder(folder: Path | str) -> None:
+    """Removes a folder, as far as it can."""
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _store(fd: int, path: Path) -> None:
+    """Writes all of `fd` to a new file. By its name it has a position of its own, at the start."""
+    shutil.copyfile(f"/proc/self/fd/{fd}", path)
+
+
+class SharedFiles:
+    """Writes a buffer that many jobs need once, and gives each of them a link to it."""
+
+    def __init__(self) -> None:
+        self._folder: Path | None = None
+        self._lock = threading.RLock()
+        # The descriptor stays open so that its inode's number cannot come to mean other content.
+        self._written: dict[tuple[int, int], tuple[int, Path]] = {}
+
+    def folder(self) -> Path:
+        """Returns the folder of the shared copies, which it makes on first use."""
+        with self._lock:
+            self._folder = self._folder or new_folder()
+            return self._folder
+
+    def store(self, fd: int, path: Path) -> None:
+        """Makes `path` a file with the content of `fd`."""
+        status = os.fstat(fd)
+        key = status.st_dev, status.st_ino
+        with self._lock:
+            entry = self._written.pop(key, None)
+            if entry is None:
+                _store(fd, original := self.folder() / uuid.uuid4().hex)
+                entry = os.dup(fd), original
+            self._written[key] = entry
+            try:
+                os.link(entry[1], path)
+            except OSError:  # This file system has no hard links.
+                _store(fd, path)
+            if len(self._written) > _REMEMBERED:
+                self._forget(next(iter(self._written)))
+
+    def _forget(self, key: tuple[int, int]) -> None:
+        fd, path = self._written.pop(key)
+        os.close(fd)
+        with suppress(OSError):
+            path.unlink()
+
+    def close(self) -> None:
+        """Removes the copies. A later `store` starts anew."""
+        with self._lock:
+            for key in list(self._written):
+                self._forget(key)
+            if self._folder:
+                remove_folder(self._folder)
+                self._folder = None
+
+
+# Messages
 
 _MARK = b"@tfalloc "
 _LONG = 1 << 18
 
 
 class Tunnel:
-    """One end. `store` writes a descriptor's content to a path in the shared folder `files`."""
+    """One end, with the methods of a `Channel`. `files` is its folder, and `shared` its sweep's."""
 
     def __init__(
-        self, read: int, write: int, files: Path, store: Callable[[int, Path], None] = folder.store
+        self, read: int, write: int, files: Path, shared: SharedFiles | None = None
     ) -> None:
         self.read_fd, self.write_fd = read, write
         self.ended = False
         self.stray: deque[str] = deque(maxlen=20)
         """The latest lines that were not ours."""
-        self._files, self._store = files, store
+        self._files, self._store = files, shared.store if shared else _store
         self._inbox, self.outbox = bytearray(), bytearray()
         os.set_blocking(read, False)
         os.set_blocking(write, False)
@@ -96,8 +193,7 @@ class Tunnel:
         try:
             for path in paths:
                 message.fds.append(new_fd())
-                with open(path, "rb") as file:
-                    folder.copy(file.fileno(), message.fds[-1])
+                shutil.copyfile(path, f"/proc/self/fd/{message.fds[-1]}")
                 path.unlink()
         except BaseException:
             close_all(message.fds)
