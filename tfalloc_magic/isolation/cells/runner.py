@@ -230,10 +230,9 @@ class CellRunner:
         run.session.handle.post(protocol.SetLabel("kept" if keep else "worker", context.count))
         run.relay.supply = run.session.link.send_missing
 
-        def pack() -> protocol.RunCell:
+        def pack() -> tuple[protocol.RunCell, list[str]]:
             inputs, notices = send(source, extra)
-            run.request.tell(notices)
-            return protocol.RunCell(inputs, code, heading, context, run.settings.wait)
+            return protocol.RunCell(inputs, code, heading, context, run.settings.wait), notices
 
         with watch.over_worker(run.session.handle.plan):
             outcome = run.session.run_cell(run.request, source, pack)
@@ -254,7 +253,7 @@ class CellRunner:
         run.session.follow_suspend(run.request, run.settings)
         for line in run.relay.postponed_magics:
             self._shell.run_line_magic("tfalloc", line)
-        _raise_if_failed(outcome.error, run.request, run.relay, run.hint)
+        _raise_if_failed(outcome.error, run)
 
 
 def _free_overwritten_files(request: Request) -> None:
@@ -274,10 +273,9 @@ def _too_late(name: str) -> str:
     )
 
 
-def _raise_if_failed(
-    error: ErrorReport | None, request: PendingRequest, relay: Relay, hint: str | None
-) -> None:
+def _raise_if_failed(error: ErrorReport | None, run: _Run) -> None:
     """Raises the cell's error, timeout or interrupt, so that it is shown once and stops Run All."""
+    request, relay = run.request, run.relay
     if request.timed_out:
         timeout = request.timeout_error("was interrupted. What it had done so far is kept")
         where = error.traceback[:-1] if error and error.traceback else []
@@ -291,7 +289,7 @@ def _raise_if_failed(
         return
     if error.traceback is None:
         raise UsageError(error.text)
-    remedy = exit_reasons.advice_for_error(error, request.handle.plan) or hint
+    remedy = exit_reasons.advice_for_error(error, request.handle.plan) or run.hint
     # Frontends show the name of the class, whose original may not be importable here.
     failure = type(error.name, (CellError,), {})("\n".join(filter(None, [error.text, remedy])))
     failure.traceback = [*error.traceback, *([f"\ntfalloc: {remedy}"] if remedy else [])]

@@ -46,6 +46,7 @@ from tfalloc_magic.isolation.cells.release_notices import Occasion, listed
 from tfalloc_magic.isolation.transfer.link import KernelLink
 from tfalloc_magic.isolation.transfer.messages import Receipt, withheld_from
 from tfalloc_magic.isolation.values.buffers import Unpacked
+from tfalloc_magic.isolation.values.payload import Payload
 from tfalloc_magic.isolation.values.watchdog import PATIENCE, Watchdog
 from tfalloc_magic.isolation.workers import exit_reasons, protocol
 from tfalloc_magic.isolation.workers.handle import Handle, Listener, PendingRequest, Stopped
@@ -211,6 +212,9 @@ def idle_limit(settings: Settings) -> float:
 _RECHECK = 1.0
 """Seconds between two looks at the work that keeps an idle worker from its release."""
 
+Packer = Callable[[], tuple[protocol.RunCell, list[str]]]
+"""Packs a cell with its inputs, and returns that with the notices about the inputs."""
+
 
 class State(Enum):
     READY = auto()
@@ -250,11 +254,11 @@ class WorkerSession:
         """The variables that the latest return could not deliver, each with the reason."""
         self.news: list[str] = []
         """Notices that arose while no cell was running."""
-        self._may_be_suspended = False
         self.wait = settings.wait
         """How long a suspended worker may queue for room, to return its values."""
         self.was_kept = False
         """Whether an earlier cell has run in the worker, so that its death costs more."""
+        self._may_be_suspended = False
         self._waited_for_work = False
         self._settings = settings.pick(Scope.WORKER.keys)
         self._dispensable: Collection[str] = ()
@@ -294,10 +298,8 @@ class WorkerSession:
         if self.state is state:
             self._enter(before)
 
-    def run_cell(
-        self, request: PendingRequest, source: str, pack: Callable[[], protocol.RunCell]
-    ) -> protocol.CellFinished:
-        """Runs a cell, which `pack` returns with its inputs. `source` is the cell as Python."""
+    def run_cell(self, request: PendingRequest, source: str, pack: Packer) -> protocol.CellFinished:
+        """Sends a cell's inputs, and runs it. `source` is the cell as Python."""
         with self._serving(request, State.BUSY):
             request.listener.on_ready(self.handle)
             self.link.confirm()
@@ -305,7 +307,8 @@ class WorkerSession:
             request.listener.on_transfer(lambda: self.link.describe("Sending {} to the worker"))
             try:
                 with request.interrupts.abortable():
-                    message = pack()
+                    message, notices = pack()
+                request.tell(notices)
                 outcome = request.send(message, protocol.CellFinished)
             except BaseException:
                 request.listener.on_transfer(None)
@@ -383,8 +386,8 @@ class WorkerSession:
         """Updates the notebook from the worker, which stays."""
         self._await_gpu(request)
         with self._serving(request, State.BUSY):
-            receipt, _ = self._deliver(request, protocol.Collect, only, ())
-        request.tell(receipt.notices + self._hold(receipt.undelivered, told=True))
+            receipt, values = self._deliver(request, protocol.Collect, only, ())
+        request.tell(values.notices + receipt.notices + self._hold(receipt.undelivered))
 
     def release(
         self,
@@ -401,17 +404,19 @@ class WorkerSession:
         dispensable = self._dispensable if give_up else ()
         request.impatient |= give_up and bool(self.held)  # The undelivered value may block.
         with self._serving(request, State.RELEASING):
-            receipt, unfinished = self._deliver(request, protocol.CollectFinal, only, dispensable)
+            receipt, values = self._deliver(request, protocol.CollectFinal, only, dispensable)
             if not receipt.worker_stays:
                 self._dismiss()
         if self.alive:
-            request.tell(receipt.notices + self._hold(receipt.undelivered, told=True))
+            request.tell(values.notices + receipt.notices + self._hold(receipt.undelivered))
             return False
         try:
             request.await_exit()
         finally:
             self.close()
-        request.tell(release_notices.released(receipt, unfinished, occasion))
+        request.tell(
+            values.notices + release_notices.released(receipt, values.unfinished, occasion)
+        )
         return True
 
     def _deliver(
@@ -420,11 +425,8 @@ class WorkerSession:
         kind: type[protocol.Collect],
         only: tuple[str, ...] | None,
         dispensable: Collection[str],
-    ) -> tuple[Receipt, list[str]]:
-        """Collects and commits the values, and tells a worker that stays what became of them.
-
-        Returns the receipt, and the work that would end with the worker.
-        """
+    ) -> tuple[Receipt, protocol.Values]:
+        """Collects and commits the values, and tells a worker that stays what became of them."""
 
         def holds(undelivered: Collection[str]) -> bool:
             return any(name not in dispensable for name in undelivered)
@@ -440,14 +442,13 @@ class WorkerSession:
                 raise
             undelivered = self._decline(error)
             stays = kind is protocol.Collect or holds(undelivered)
-            return Receipt([], [], [], undelivered, [], stays), []
+            return Receipt([], [], [], undelivered, [], stays), protocol.Values(Payload(b""))
         finally:
             request.listener.on_transfer(None)
         self.unreturned.clear()
         if receipt.worker_stays:
             self.handle.post(protocol.Committed(receipt.missed))
-        request.tell(values.notices)
-        return receipt, values.unfinished
+        return receipt, values
 
     def _decline(self, error: Exception) -> dict[str, str]:
         """Drops a return that has failed as a whole. Returns the variables that it concerned."""
@@ -456,7 +457,7 @@ class WorkerSession:
         why = str(error) if isinstance(error, TfallocError) else repr(error)
         return dict.fromkeys(self._at_risk() or ["what the cells made"], why.strip().rstrip("."))
 
-    def _hold(self, undelivered: dict[str, str], told: bool) -> list[str]:
+    def _hold(self, undelivered: dict[str, str], told: bool = True) -> list[str]:
         """Notes what only the worker has, if anything, and returns the notices about that.
 
         A timer's notice may be shown only as the user's next release begins, so it is not `told`.
