@@ -5,6 +5,7 @@ copy a storage once for each view of it, and drop gradients and hooks. A module 
 holds a GPU's tensors is parked whole.
 """
 
+import functools
 import io
 from collections.abc import Callable, Iterable
 from pickle import PickleBuffer
@@ -253,7 +254,4 @@ def _share(module: Any, named: dict[str, Any]) -> None:
     """Gives a loaded module the very tensors that its optimizer has, in place of its copies."""
     for path, tensor in named.items():
         *parents, name = path.split(".")
-        owner = module
-        for parent in parents:
-            owner = getattr(owner, parent)
-        setattr(owner, name, tensor)
+        setattr(functools.reduce(getattr, parents, module), name, tensor)

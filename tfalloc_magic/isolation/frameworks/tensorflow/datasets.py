@@ -319,23 +319,15 @@ def _tracing_again(recorded: Globals) -> Iterator[None]:
 
     What a graph later calls through `tf.py_function` sees the live globals, as it did at first.
     """
-    missing = object()
-    live = [
-        (function.__globals__, name, function.__globals__.get(name, missing))
-        for function, values in recorded
-        for name in values
-    ]
-    try:
+    with contextlib.ExitStack() as restore:
         for function, values in recorded:
-            function.__globals__.update(values)
+            scope = function.__globals__
+            restore.callback(scope.update, {name: scope[name] for name in values if name in scope})
+            for name in values.keys() - scope.keys():
+                restore.callback(scope.pop, name, None)
+            scope.update(values)
         with graphs.without_side_effects():
             yield
-    finally:
-        for scope, name, value in live:
-            if value is missing:
-                scope.pop(name, None)
-            else:
-                scope[name] = value
 
 
 @contextlib.contextmanager

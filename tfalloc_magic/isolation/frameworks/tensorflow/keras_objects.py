@@ -26,7 +26,6 @@ from tfalloc_magic.isolation.values.records import (
     NEEDS_ALL_PARTS,
     NEEDS_FRAMEWORK,
     Label,
-    NotTransferable,
     Reduction,
     finish_later,
     per_class,
@@ -50,10 +49,7 @@ def reduce_on_other_backend(obj: Any) -> Reduction | None:
         return kinds.parked(cls, instances.reduce(obj)._replace(flags=NEEDS_ALL_PARTS))
     if kinds.is_tracked_container(cls):
         return instances.reduce_structure(obj)._replace(flags=NEEDS_FRAMEWORK)
-    try:
-        return kinds.parked(cls, reduce_structure(obj))
-    except MissingName as missing:
-        raise NotTransferable(str(missing)) from None
+    return kinds.parked(cls, reduce_structure(obj))
 
 
 def reduce_structure(obj: Any) -> Reduction:

@@ -17,7 +17,7 @@ from tfalloc_magic.isolation.frameworks.tensorflow import (
 )
 from tfalloc_magic.isolation.frameworks.tensorflow._compat import keras as keras_compat
 from tfalloc_magic.isolation.frameworks.tensorflow._compat import runtime as compat
-from tfalloc_magic.isolation.values import instances
+from tfalloc_magic.isolation.values import handles, instances
 from tfalloc_magic.isolation.values.records import (
     FROZEN,
     NEEDS_ALL_PARTS,
@@ -28,7 +28,6 @@ from tfalloc_magic.isolation.values.records import (
     Reduction,
     finish_later,
 )
-from tfalloc_magic.system.private_names import MissingName
 
 
 def reduce(obj: Any) -> Reduction:
@@ -39,17 +38,15 @@ def reduce(obj: Any) -> Reduction:
         return Reduction(plan.make, plan.args, plan.fill, plan.state, NEEDS_FRAMEWORK)
     if issubclass(cls, tf.Tensor):
         return variables.reduce_tensor(obj)
+    if issubclass(cls, tf.io.TFRecordWriter):
+        handles.refuse(handles.OPEN_FILE, handles.fails(lambda writer: writer.flush()))(obj)
     if kinds.is_small_value(cls) or issubclass(cls, enum.Enum | BaseException):
         # Building these does not start the context, so a kernel with TensorFlow gets them whole.
         error = issubclass(cls, BaseException)
         plan = instances.reduce(obj) if error else instances.reduce_by_protocol(obj)
         label = Label(cls.__name__, str(obj).partition("\n")[0][:200], error)
         return plan._replace(flags=0 if error else FROZEN, label=label)
-    try:
-        plan = _reduce_wrapper(obj) or _reduce_special(obj) or _reduce_instance(obj)
-    except MissingName as missing:
-        raise NotTransferable(str(missing)) from None
-    return kinds.parked(cls, plan)
+    return kinds.parked(cls, _reduce_wrapper(obj) or _reduce_special(obj) or _reduce_instance(obj))
 
 
 def _reduce_wrapper(obj: Any) -> Reduction | None:

@@ -65,10 +65,6 @@ def _reduce(obj: Any) -> Reduction | None:
         from tfalloc_magic.isolation.frameworks.tensorflow import objects
     except Exception as error:
         raise NotTransferable(f"the support for TensorFlow failed to load ({error})") from error
-    if issubclass(type(obj), sys.modules["tensorflow"].io.TFRecordWriter):
-        from tfalloc_magic.isolation.values import handles
-
-        handles.refuse(handles.OPEN_FILE, handles.fails(lambda writer: writer.flush()))(obj)
     return objects.reduce(obj)
 
 
