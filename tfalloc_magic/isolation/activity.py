@@ -38,9 +38,9 @@ class Finding(NamedTuple):
 
     phrase: str
     if_busy: str | None = None
-    """A helper's entry in /proc. It is work only if it uses the CPU."""
+    """The entry in /proc of a helper, which is work only if it uses the CPU."""
     may_be_users: bool = False
-    """Whether it is a helper only for all that a guess can tell."""
+    """Whether the helper may be the user's after all, since its origin was only guessed."""
 
 
 def unfinished_work() -> list[str]:
@@ -164,11 +164,6 @@ def _event_loops() -> list[Any]:
     """Returns the event loops that have had a task or a timer."""
     # Unlike iteration, `keyrefs` cannot be upset by another thread's additions.
     return [loop for reference in _loops.keyrefs() if (loop := reference())]
-
-
-def _is_users_process(pid: int, stat: procfs.Stat) -> bool | None:
-    """Returns whether the user started the process and not a library, or None if neither did."""
-    return _processes.get((pid, stat.start_time))
 
 
 def _after(owner: object, name: str, note: Callable[..., None]) -> None:
@@ -370,7 +365,7 @@ def _find_processes() -> Iterator[Finding]:
         if not stat or stat.state == "Z" or (_OURS.search(command) and not is_fork):
             continue
         phrase = f"process {pid} ({'forked' if is_fork else _program(pid)})"
-        if (is_work := _is_users_process(pid, stat)) is None:
+        if (is_work := _processes.get((pid, stat.start_time))) is None:  # Its origin is unknown.
             may_serve_pool = not _watching and (is_fork or _SPAWNED.search(command))
             is_work = not (below_helper or may_serve_pool or _PYTHONS_HELPERS.search(command))
         if not is_work:  # The user's may be below it, as below multiprocessing's fork server.

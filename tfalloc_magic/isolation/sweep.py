@@ -108,7 +108,7 @@ class Progress:
 Job = Callable[["Task"], Any]
 """Runs a task's call in a worker, and returns its result or raises its error.
 
-It ends early if the task is cancelled. The worker is gone by the time that it ends.
+A job ends early if its task is cancelled, and never leaves its worker behind.
 """
 
 
@@ -122,10 +122,10 @@ class Task(Future[Any]):
         super().__init__()
         self.number = number
         self.read_output: Callable[[], str] = lambda: ""
-        """Is replaced by the job, which keeps the output."""
+        """Returns the output so far. The job keeps the output, and so sets this."""
         self._sweep, self._job = sweep, job
         self._thread: threading.Thread | None = None
-        """The thread that runs it, once it has left the queue."""
+        """The thread that runs the task, once the task has left the queue."""
         self._has_worker = False
         self._worker_gone = threading.Event()
 
@@ -228,7 +228,7 @@ class Sweep(Executor):
         return task
 
     def _free_copies(self) -> None:
-        """Frees what a subclass keeps for its tasks to share. It is called when none is left."""
+        """Frees what a subclass keeps for its tasks to share. Is called when no task is left."""
 
     def _work(self) -> None:
         while task := self._next():

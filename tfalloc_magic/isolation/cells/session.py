@@ -183,7 +183,7 @@ class IdleMonitor:
         return None
 
     def stop(self, meanwhile: Callable[[], None]) -> None:
-        """Stops watching. It waits for a release under way, and often calls `meanwhile`."""
+        """Stops watching. Waits for a release under way, and often calls `meanwhile`."""
         if self._wake and not self._resting.is_set():
             self._stopping = True
             os.write(self._wake[1], b".")
@@ -329,8 +329,8 @@ class WorkerSession:
     def resize(self, request: PendingRequest, settings: Settings) -> bool:
         """Has the worker take another size of share, if only that differs in these settings.
 
-        Returns whether a cell with them may now run in the worker. Raises if the share is not free,
-        or is less than what is in use.
+        Returns whether the worker now suits the settings. Raises if the share is not free, or is
+        less than what is in use.
         """
         wanted = settings.pick(Scope.WORKER.keys)
         resized = replace(self._settings, frac=wanted.frac, mem=wanted.mem)
@@ -495,7 +495,7 @@ class WorkerSession:
                 show_news()
 
         monitor.stop(meanwhile)
-        meanwhile()  # What came of the interrupt.
+        meanwhile()  # Shows what an interrupt has done to the release.
         if self.state is State.IDLE:
             self._enter(State.READY)
 

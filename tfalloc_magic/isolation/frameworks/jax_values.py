@@ -48,7 +48,7 @@ def _reduce_array(array: Any) -> Reduction:
     if array.is_deleted():
         raise AlreadyClosed("it was donated to a jitted function, or deleted")
     if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-        # It is a name, or in JAX 0.4 an object that shows as `PRNGSpec('name')`.
+        # `key_impl` returns a name, or in JAX 0.4 an object that shows as `PRNGSpec('name')`.
         implementation = repr(jax.random.key_impl(array)).split("'")[1]
         return Reduction(_make_key, (jax.random.key_data(array), implementation))
     if array.weak_type:  # Only JAX's own pickling can make one of these.

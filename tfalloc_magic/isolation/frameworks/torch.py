@@ -116,7 +116,7 @@ def _write_stream(key: str, state: Any) -> None:
         return
     if key == "CPU":
         _set_state(_torch().default_generator, state)
-    elif key == "hooks":  # It never goes back, or a new hook would replace one with its number.
+    elif key == "hooks":  # The counter never goes back, or a new hook would replace an old one.
         _HOOK_HANDLE().next_id = max(_HOOK_HANDLE().next_id, state)
     elif isinstance(state, int):
         _torch().cuda.manual_seed_all(state)

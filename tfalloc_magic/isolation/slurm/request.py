@@ -109,11 +109,11 @@ class Request:
     on_node: Settings
     """The settings as the agent applies them, to the GPUs that Slurm has granted."""
     is_step: bool
-    """Whether it is a step in an allocation that is not ours to cancel."""
+    """Whether the worker is a step in an allocation that is not ours to cancel."""
     gpus_to_pick: int = 0
     """How many of the granted GPUs the agent is to pick. With 0, `on_node` says which to use."""
     nodes: int = 1
-    """How many nodes of the allocation it is for us to choose from."""
+    """How many of the allocation's nodes we choose from. With 1, Slurm chooses."""
 
 
 def request_for(settings: Settings, environment: Mapping[str, str]) -> Request:

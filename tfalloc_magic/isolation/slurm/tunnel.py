@@ -62,7 +62,7 @@ def remove_folder(folder: Path | str) -> None:
 
 
 def _store(fd: int, path: Path) -> None:
-    """Writes all of `fd` to a new file. By its name it has a position of its own, at the start."""
+    """Writes all of `fd` to a new file, whatever the position, which others may share."""
     shutil.copyfile(f"/proc/self/fd/{fd}", path)
 
 

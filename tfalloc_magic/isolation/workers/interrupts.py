@@ -35,7 +35,7 @@ def _is_opening_a_file(frame: FrameType | None) -> bool:
 class Interrupts:
     """The user's requests to stop. The first interrupts a worker's code; the second kills it.
 
-    `cancelled` tells whether another thread has asked for the kill at once, as of a sweep's task.
+    `cancelled` tells whether a sweep's task has been cancelled, which kills its worker at once.
     """
 
     def __init__(self, cancelled: Callable[[], bool] = lambda: False) -> None:

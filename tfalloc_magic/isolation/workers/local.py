@@ -192,9 +192,9 @@ class TemplateKey:
     origin: str | None
     """Where this process would find TensorFlow, which a change to its path can move."""
     frameworks: tuple[str, ...]
-    """The modules that it imports."""
+    """The modules that the template imports."""
     environment: dict[str, str] = field(compare=False, repr=False)
-    """What to start it with. Only its `variables` tell one template from another."""
+    """What the template starts with. Of this, only `variables` tells two templates apart."""
 
     @classmethod
     def of(cls, settings: Settings, frontend: Frontend) -> TemplateKey:
@@ -303,7 +303,7 @@ class Template:
 
     @property
     def usable(self) -> bool:
-        """Whether it can still be asked for workers."""
+        """Whether the template can still be asked for workers."""
         return not self._control.ended
 
     def retire(self) -> None:

@@ -17,8 +17,8 @@
     Exit                  none; the template sends Exited
 
 A worker sends `Hello` first, and `Failed` in place of an answer that it cannot give. At any time it
-may send `Published`, `Prompt`, `RunMagic`, `WantVariable`, `WantTemplate`,
-`ReleaseWanted` or `Suspended`.
+may send `Published`, `Prompt`, `RunMagic`, `WantVariable`, `WantTemplate`, `ReleaseWanted`,
+`Imported` or `ReservesItself`.
 
 Messages are pickled. The two ends may have different libraries and versions of Python, so a field
 holds only built-in types and this package's own: see `as_plain_data`.

@@ -55,7 +55,7 @@ class SavedGraph:
             function = compat.LOAD_LIBRARY()(library, signature)[self.name]
             captured = [getattr(owner, name) if name else owner for owner, name in self.captures]
         for owner, _ in self.captures:
-            if isinstance(owner, tf.Variable):  # This is what lets a tape watch it.
+            if isinstance(owner, tf.Variable):  # The call lets a tape watch the variable.
                 compat.VARIABLE_ACCESSED()(owner)
         flat = [*arguments, *captured]
         for outer, inner in zip(flat, function.inputs, strict=True):

@@ -130,7 +130,7 @@ def _note_seeded_ops_2(model: Any) -> None:
 def _resumed_indices(images: Any) -> Iterator[Any]:
     """Yields an image iterator's indices from where it was.
 
-    Its place is in its attributes, but Keras's generator begins by resetting them.
+    The iterator's attributes hold its place, but Keras's generator begins by resetting them.
     """
     indices, vars(images)["reset"] = compat.IMAGE_INDICES(images)(), lambda: None
     try:

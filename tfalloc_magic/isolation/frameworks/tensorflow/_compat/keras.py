@@ -73,7 +73,7 @@ SWITCHES = (
     GlobalAttribute("keras.src.utils.io_utils", "interactive_logging"),
     GlobalAttribute("keras.src.utils.traceback_utils", "traceback_filtering"),
     GlobalAttribute("keras.src.saving.serialization_lib", "safe_mode_saving"),
-    GlobalAttribute("", "flash_attention"),  # Likewise.
+    GlobalAttribute("", "flash_attention"),  # Unchecked, as Keras 3.5 has none either.
 )
 CUSTOM_NAMES = KerasMember("src.saving.object_registration", "GLOBAL_CUSTOM_NAMES")
 
