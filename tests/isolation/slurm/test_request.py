@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import scripts
 from tfalloc_magic import TfallocError
 from tfalloc_magic.isolation.slurm.request import request_for, workers_at_once
 from tfalloc_magic.settings import parse
@@ -95,3 +96,8 @@ def test_refusals(ask, line, words):
 def test_no_srun(tmp_path):
     with pytest.raises(TfallocError, match="needs srun"):
         request_for(parse(""), {"PATH": str(tmp_path)})
+
+
+def test_the_agent_on_a_node_starts_without_numpy():
+    source = "import sys, tfalloc_magic.isolation.slurm.node; print('numpy' in sys.modules)"
+    assert scripts.complete(["-c", source], {}).stdout == "False\n"

@@ -11,10 +11,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tfalloc_magic.errors import TravelError, WorkerError, WorkerTimeoutError
-from tfalloc_magic.isolation.values.buffers import Unpacked, unpack
 from tfalloc_magic.isolation.values.payload import shortage
 from tfalloc_magic.isolation.values.watchdog import PATIENCE
 from tfalloc_magic.isolation.workers import exit_reasons, protocol
@@ -23,6 +22,9 @@ from tfalloc_magic.isolation.workers.interrupts import Interrupts
 from tfalloc_magic.isolation.workers.protocol import Memory, Message, Question, Reply
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.system.units import format_duration
+
+if TYPE_CHECKING:
+    from tfalloc_magic.isolation.values.buffers import Unpacked
 
 IMPORTING = "Importing the frameworks"
 """What the first worker of a template waits for."""
@@ -198,11 +200,13 @@ class PendingRequest:
             self.listener.on_tick(self.handle)
         raise TimeoutError
 
-    def collect(self, message: protocol.Collect | None) -> tuple[protocol.Values, Unpacked]:
+    def collect(self, message: protocol.Collect | None) -> tuple[protocol.Values, "Unpacked"]:
         """Asks for the values, and for fewer until this process can take them. Any thread may.
 
         A call's result comes unasked, and so has no `message`.
         """
+        from tfalloc_magic.isolation.values.buffers import unpack  # Slurm's agent needs no NumPy.
+
         owner = "the kernel" if message else "the caller"
         while True:
             values = self.send(message, protocol.Values) if message else self.wait(protocol.Values)
