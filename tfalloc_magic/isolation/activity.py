@@ -31,6 +31,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from tfalloc_magic.system import procfs
 from tfalloc_magic.system.frontend import running_shell
+from tfalloc_magic.system.units import printable
 
 
 class Finding(NamedTuple):
@@ -55,7 +56,7 @@ def unfinished_work() -> list[str]:
             findings.extend(find())
     busy = _using_cpu([finding.if_busy for finding in findings if finding.if_busy])
     phrases = [phrase for phrase, if_busy, _ in findings if not if_busy or if_busy in busy]
-    return list(dict.fromkeys("".join(filter(str.isprintable, text)) for text in phrases))
+    return list(dict.fromkeys(map(printable, phrases)))
 
 
 def any_side_work() -> bool:
@@ -409,8 +410,10 @@ def _using_cpu(entries: list[str]) -> set[str]:
         if stat.cpu_time - (oldest[entry].cpu_time if entry in oldest else 0) >= needed
     }
     ready = {entry for entry, stat in first.items() if stat.state in _WANTS_TO_RUN}
+    if not (hot or ready):
+        return set()
     samples: list[tuple[str, procfs.Stat]] = []
-    for _ in range(_SAMPLES if hot or ready else 0):
+    for _ in range(_SAMPLES):
         time.sleep(_SAMPLE_GAP)
         samples += _stats([*hot | ready]).items()
     times_ready = Counter(entry for entry, stat in samples if stat.state in _WANTS_TO_RUN)

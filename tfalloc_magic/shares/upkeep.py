@@ -11,12 +11,12 @@ import sys
 import threading
 import traceback
 from collections import deque
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from types import AsyncGeneratorType, CoroutineType, FrameType, GeneratorType, TracebackType
 from typing import Any, cast
 
 from tfalloc_magic.gpus import cuda
-from tfalloc_magic.gpus.registry import Posting, Usage
+from tfalloc_magic.gpus.registry import Signs, Usage
 from tfalloc_magic.shares import frameworks, variables
 from tfalloc_magic.shares.plan import is_out_of_memory
 from tfalloc_magic.shares.process import this_process
@@ -68,7 +68,7 @@ class Trimmer:
         budget, posted = this_process.budget, None
         looks: deque[tuple[int, int] | None] = deque(maxlen=_QUIET_LOOKS)
         # After a fault on the GPU, every call to a framework fails.
-        with suppress(Exception), ExitStack() as usage:
+        with suppress(Exception), Signs() as usage:
             # Without trims the figures stay as they are, so one look is enough.
             while not busy_again.wait(_LOOK if this_process.trims() or not looks else None):
                 looks.append(None if tracker.is_serving("cell", "widget") else budget.figures())
@@ -77,9 +77,7 @@ class Trimmer:
                     looks[-1] = trimmed = budget.figures()
                 if (seen := (looks[-1], trimmed)) != posted:
                     posted = seen
-                    usage.close()
-                    if looks[-1]:
-                        usage.callback(Posting(_usage(looks[-1] == trimmed)).withdraw)
+                    usage.replace([_usage(looks[-1] == trimmed)] if looks[-1] else [])
 
 
 def _usage(is_trimmed: bool) -> Usage:

@@ -35,14 +35,17 @@ def around_import(module: str, key: str, wrapper: _Wrapper) -> None:
 
 
 def after_import(module: str, key: str, action: Callable[[], None]) -> None:
-    """Calls `action` as soon as `module` has been imported. `key` is as in `around_import`."""
+    """Calls `action` once `module` has been imported, which may be now. `key` is as above."""
 
     @contextmanager
     def then_act() -> Iterator[None]:
         yield
         action()
 
-    around_import(module, key, then_act)
+    if is_imported(module):
+        action()
+    else:
+        around_import(module, key, then_act)
 
 
 class _Finder:

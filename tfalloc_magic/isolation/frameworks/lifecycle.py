@@ -3,15 +3,13 @@
 This module is imported when the extension loads, so it imports neither NumPy nor any framework.
 """
 
-from collections.abc import Callable
-
 from tfalloc_magic.isolation.frameworks import cupy, jax, torch
 from tfalloc_magic.isolation.frameworks.tensorflow import plugin as tensorflow
 from tfalloc_magic.isolation.values import plugins
 from tfalloc_magic.shares import memory
 from tfalloc_magic.shares.memory import tensorflow as cap
 from tfalloc_magic.system import patches
-from tfalloc_magic.system.imports import after_import, is_imported
+from tfalloc_magic.system.imports import after_import
 
 
 def register() -> None:
@@ -24,28 +22,24 @@ def register() -> None:
 def prepare_caller() -> None:
     """Registers the frameworks, and records what PyTorch and JAX could not be asked for later."""
     register()
-    _when_imported("torch", lambda: patches.install(torch.FEATURE))
-    _when_imported("jax", lambda: patches.install(jax.FEATURE))
+    after_import("torch", "transfer", lambda: patches.install(torch.FEATURE))
+    after_import("jax", "transfer", lambda: patches.install(jax.FEATURE))
 
 
 def prepare_kernel() -> None:
     """Does what `prepare_caller` does, and patches TensorFlow for transfer too."""
     prepare_caller()
-    _when_imported("tensorflow", tensorflow.install_patches)
-
-
-def _when_imported(module: str, install: Callable[[], None]) -> None:
-    if is_imported(module):
-        install()
-    else:
-        after_import(module, "transfer", install)
+    after_import("tensorflow", "transfer", tensorflow.install_patches)
 
 
 def prepare_template() -> None:
     """Patches the frameworks that are imported, as every worker would. It starts no CUDA."""
-    from tfalloc_magic.isolation.values import handles  # It loads NumPy.
+    # Late, since only a template needs these, and `handles` loads NumPy.
+    from tfalloc_magic.isolation.frameworks.tensorflow import xla_cache
+    from tfalloc_magic.isolation.values import handles
 
     prepare_kernel()
-    _when_imported(handles.TRACKER, lambda: patches.install(handles.SPARING_BLOCKS))
+    after_import(handles.TRACKER, "transfer", lambda: patches.install(handles.SPARING_BLOCKS))
     tensorflow.preload()
+    after_import("tensorflow", "xla", lambda: patches.install(xla_cache.REPEATABLE_NAMES))
     cap.prepare_fork_server()

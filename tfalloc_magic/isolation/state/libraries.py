@@ -453,11 +453,9 @@ def _write_mlflow(key: str, value: Any) -> None:
         _open_runs()[:] = [mlflow.ActiveRun(mlflow.get_run(run)) for run in value or ()]
     elif value:
         name = key.partition(" ")[2]
-        library = _LIBRARIES().get(name, name)
-        if name == _ALL or is_imported(library):
-            _autolog(name, value)
-        else:  # Turning it on would import the library, which a kernel must not.
-            after_import(library, "mlflow", partial(_autolog, name, value))
+        # Turning it on at once would import the library, which a kernel must not.
+        library = "sys" if name == _ALL else _LIBRARIES().get(name, name)
+        after_import(library, "mlflow", partial(_autolog, name, value))
 
 
 def _autolog(name: str, options: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from tfalloc_magic.isolation.state import comparison, libraries, mentions
 from tfalloc_magic.isolation.state.comparison import CONTENTS, MACHINERY, Change, Place
 from tfalloc_magic.isolation.values import instances, left_behind, modules, sets
 from tfalloc_magic.isolation.values.records import UNSET, Placeholder, StandIn, canonical
-from tfalloc_magic.system.imports import after_import, is_imported, package_of
+from tfalloc_magic.system.imports import after_import, package_of
 
 FRAMEWORKS = {"tensorflow", "keras", "tf_keras", "torch", "jax", "jaxlib", "cupy", "absl"}
 # State providers have the settings of these. What else changes in them is their own business.
@@ -311,10 +311,7 @@ def apply(holder: list[Any]) -> None:
     _follow(place)
     del _seen[place]  # There is nothing to see until the value has been set.
     _latest[place] = holder
-    if is_imported(place.module):
-        _set_latest(place)
-    else:
-        after_import(place.module, str(place), functools.partial(_set_latest, place))
+    after_import(place.module, str(place), functools.partial(_set_latest, place))
 
 
 def _set_latest(place: Place) -> None:

@@ -5,7 +5,7 @@ import os
 from tfalloc_magic.shares.frameworks import Framework
 from tfalloc_magic.shares.plan import Plan
 from tfalloc_magic.shares.process import this_process
-from tfalloc_magic.system.imports import after_import, is_imported
+from tfalloc_magic.system.imports import after_import
 from tfalloc_magic.system.notices import say_once
 from tfalloc_magic.system.units import MIB
 
@@ -35,11 +35,7 @@ class BoundFramework(Framework):
 
     def install_cap(self) -> None:
         """Patches the framework, now or when it is imported, if it has anything to follow."""
-        if not this_process.binds_frameworks():
-            return
-        if is_imported(self.module):
-            self.patch()
-        else:
+        if this_process.binds_frameworks():
             after_import(self.module, "cap", self.patch)
 
     def before_listing(self) -> None:

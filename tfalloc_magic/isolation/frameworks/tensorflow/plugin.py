@@ -18,7 +18,7 @@ from tfalloc_magic.isolation.values.plugins import Plugin, StateProvider, contai
 from tfalloc_magic.isolation.values.records import NotTransferable, Reduction, finish_later
 from tfalloc_magic.shares.environment import worker_environment
 from tfalloc_magic.system import patches
-from tfalloc_magic.system.imports import after_import, is_imported
+from tfalloc_magic.system.imports import after_import
 
 _REGISTERED_LOST = "Keras's registered classes and functions are not transferred"
 _TRACES_LOST = "tf.function methods will be traced again in each process"
@@ -38,10 +38,7 @@ def install_patches() -> None:
         patches.install(*recording.FEATURES, randomness.FEATURE)
         patches.install(summaries.FEATURE, registrations.FEATURE)
         for package in keras_compat.PACKAGES:
-            if is_imported(package):
-                retracing.install(package)
-            else:
-                after_import(package, "retracing", partial(retracing.install, package))
+            after_import(package, "retracing", partial(retracing.install, package))
 
 
 def preload() -> None:

@@ -45,7 +45,7 @@ def _name_repeatably(
     return define(name, graph, *args, **kwargs)
 
 
-_REPEATABLE_NAMES = patches.Feature(
+REPEATABLE_NAMES = patches.Feature(
     "a new worker may compile a model again that is already in XLA's cache",
     [patches.around(compat.DEFINE_FUNCTION, _name_repeatably, "name", "graph")],
 )
@@ -58,7 +58,7 @@ def use(hardware: str) -> None:
     """
     if not (version := getattr(sys.modules.get("tensorflow"), "__version__", None)):
         return
-    patches.install(_REPEATABLE_NAMES)
+    patches.install(REPEATABLE_NAMES)
     if _DIRECTORY_FLAG in os.environ.get("TF_XLA_FLAGS", ""):
         return
     key = hashlib.sha256(f"{version} {os.uname().nodename} {hardware}".encode()).hexdigest()[:16]

@@ -238,7 +238,8 @@ class Worker:
         if start.sys_path is not None:
             sys.path[:] = start.sys_path
         importlib.invalidate_caches()  # Modules may have been written since the template began.
-        xla_cache.use(start.hardware)
+        if start.plan.mask != "":  # Only programs for a GPU are cached.
+            xla_cache.use(start.hardware)
         this_process.apply(Layer("kernel", start.settings, start.plan, owner=self._owner))
         tracker.listen(upkeep.trimmer.before_request, upkeep.trimmer.after_request)
         policy.suspender.on_give_up = lambda: self.send(protocol.ReservesItself(None))
