@@ -11,7 +11,7 @@ import operator
 import re
 import sys
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -112,13 +112,16 @@ def _is_written(place: Place) -> bool:
     return is_written and any(map(mentions.has, [*place.module.split("."), *place.names[:-1]]))
 
 
-def _functions_around(place: Place) -> Iterator[tuple[Any, str, tuple[str, ...]]]:
+def _functions_around(
+    place: Place, is_wanted: Callable[[str], bool] = bool
+) -> Iterator[tuple[Any, str, tuple[str, ...]]]:
     """Yields each function on the way to a place that names it: its owner, name and words."""
     with suppress(Exception):  # The way has gone.
         for owner in place.owners():
             is_namespace = issubclass(type(owner), (type, types.ModuleType))
             homes = [owner] if is_namespace else type(owner).__mro__[:-1]
-            for name, member in [pair for home in homes for pair in vars(home).copy().items()]:
+            members = [pair for home in homes for pair in vars(home).copy().items()]
+            for name, member in (pair for pair in members if is_wanted(pair[0])):
                 function = modules.function_in(member)
                 function = modules.function_in(getattr(function, "__wrapped__", 0)) or function
                 if function and place.names[-1] in function.__code__.co_names:
@@ -130,8 +133,8 @@ def _has_setter(place: Place) -> bool:
     package, last = package_of(place.module), place.module.rpartition(".")[2]
     if package in FRAMEWORKS or is_cache(place) or not mentions.has(package):
         return False
-    for owner, name, _ in _functions_around(place):
-        if _SETTER.match(name) and mentions.has(name):
+    for owner, name, _ in _functions_around(place, mentions.has):
+        if _SETTER.match(name):
             # Many a private module has a plain `register`, and the user's may be another.
             is_deep = type(owner) is types.ModuleType and name not in vars(sys.modules[package])
             if not is_deep or "_" in name or mentions.has(last):
