@@ -22,7 +22,8 @@ from tfalloc_magic.system.patches import Feature, around
 from tfalloc_magic.system.private_names import Member
 
 _KINDS = {"train": "fit or train_on_batch", "test": "evaluate", "predict": "predict"}
-"""The word in Keras's `train_function`, `train_step` and the like, with what the user calls."""
+_FUNCTIONS = {"train": "train_function", "test": "test_function", "predict": "predict_function"}
+_STEPS = {"train": "train_step", "test": "test_step", "predict": "predict_step"}
 _TRAINABLE = "its layers' `trainable`"
 _PLAIN = (type(None), bool, int, float, str)
 # The methods that run while Keras traces, and not while it builds or saves.
@@ -52,7 +53,7 @@ def _notes(table: dict[int, Notes], model: Any) -> Notes:
 def export_notes(model: Any) -> tuple[Any, ...]:
     """Returns the notes of the traces that the model leaves behind, for `import_notes`."""
     notes = _notes(_made_here, model).items()
-    live = {kind: note for kind, note in notes if vars(model).get(f"{kind}_function") is not None}
+    live = {kind: note for kind, note in notes if vars(model).get(_FUNCTIONS[kind]) is not None}
     both = _notes(_arrived, model) | live
     return tuple((kind, tuple(both[kind].items())) for kind in sorted(both))
 
@@ -83,7 +84,7 @@ def _notebooks_functions(model: Any, kind: str) -> Iterator[Any]:
         parts += losses if isinstance(losses, list | tuple) else [loss]
     for part in parts:
         own = instances.attributes_of(part) or {}
-        members = [getattr(type(part), name, None) for name in (*_TRACED, f"{kind}_step")]
+        members = [getattr(type(part), name, None) for name in (*_TRACED, _STEPS[kind])]
         for member in (part, *members, *(value for value in own.values() if callable(value))):
             if (function := modules.function_in(member)) and is_users(function.__globals__):
                 yield function
@@ -128,7 +129,7 @@ def _is_configuration(value: Any) -> bool:
 def _making(kind: str, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `make_train_function` or one of its two siblings."""
     __tracebackhide__ = True
-    is_new = getattr(model, f"{kind}_function", None) is None
+    is_new = getattr(model, _FUNCTIONS[kind], None) is None
     is_forced = any((*args, *kwargs.values()))
     if (is_new or is_forced) and not model.run_eagerly:
         with contained("A model that is traced again with other values gets no notice"):
@@ -152,7 +153,7 @@ def _compare(model: Any, kind: str, first: dict[str, str], now: dict[str, str]) 
 
 @functools.cache
 def _feature(package: str) -> Feature:
-    makers = {kind: Member(package, f"Model.make_{kind}_function") for kind in _KINDS}
+    makers = {kind: Member(package, f"Model.make_{_FUNCTIONS[kind]}") for kind in _KINDS}
     return Feature(
         "a model that is traced again with other values gets no notice",
         [around(maker, functools.partial(_making, kind)) for kind, maker in makers.items()],
