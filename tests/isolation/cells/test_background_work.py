@@ -85,5 +85,5 @@ def test_an_explicit_release_goes_ahead_and_says_what_it_ended(bare_kernel, fold
     for line in ("%tfalloc release --dry-run", "%tfalloc release"):
         assert alive(pid)
         text = bare_kernel.ok(line).text
-        assert all(part in text for part in ("thread train[2J", "task download", "(sleep)"))
+        assert all(part in text for part in ("thread train?[2J", "task download", "(sleep)"))
     assert not alive(pid)
