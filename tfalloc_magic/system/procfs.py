@@ -37,6 +37,14 @@ def stat(entry: int | str) -> Stat | None:
     return Stat(fields[0].decode(), int(fields[1]), cpu_time, int(fields[19]))
 
 
+def umask() -> int:
+    """Returns this process's umask. `os.umask` reads only by writing, which races with threads."""
+    if found := re.search(rb"Umask:\s*(\d+)", read("self", "status")):
+        return int(found[1], 8)
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
 def lineage(pid: int) -> list[int]:
     """Returns the pid, its ancestors, and last its session's leader, which an orphan keeps."""
     pids = [pid]

@@ -27,6 +27,7 @@ import cloudpickle
 
 from tfalloc_magic.isolation.state.versions import ModulesWith
 from tfalloc_magic.isolation.values.plugins import PLUGINS, StateProvider
+from tfalloc_magic.system import procfs
 from tfalloc_magic.system.imports import after_import, is_imported
 from tfalloc_magic.system.private_names import Member
 
@@ -65,15 +66,6 @@ def _provider(module: str, settings: dict[str, _Setting]) -> StateProvider:
     return StateProvider(module, module, read, write)
 
 
-def read_umask() -> int:
-    """Returns the umask. `os.umask` reads only by writing, which races with other threads."""
-    with suppress(OSError):
-        if found := re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes()):
-            return int(found[1], 8)
-    os.umask(mask := os.umask(0o077))
-    return mask
-
-
 _BY_MODULE = {
     "sys": {
         "recursion limit": _named("getrecursionlimit", "setrecursionlimit"),
@@ -81,7 +73,7 @@ _BY_MODULE = {
     },
     "os": {
         "working folder": _named("getcwd", "chdir"),
-        "umask": _Setting(lambda _: read_umask(), lambda _, mask: os.umask(mask)),
+        "umask": _Setting(lambda _: procfs.umask(), lambda _, mask: os.umask(mask)),
     },
     # The zone itself is the variable TZ, which must have been written first.
     "time": {"zone": _Setting(lambda _: (time.tzname, time.timezone), lambda *_: time.tzset())},

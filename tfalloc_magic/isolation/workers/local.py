@@ -23,7 +23,6 @@ from tfalloc_magic.boot import boot_command
 from tfalloc_magic.errors import WorkerError
 from tfalloc_magic.isolation.frameworks import preloading
 from tfalloc_magic.isolation.frameworks.tensorflow import xla_cache
-from tfalloc_magic.isolation.state.libraries import read_umask
 from tfalloc_magic.isolation.values import hashing
 from tfalloc_magic.isolation.workers import borrowing, exit_reasons, protocol
 from tfalloc_magic.isolation.workers.borrowing import Connect, WantTemplate
@@ -472,7 +471,7 @@ def _fork(key: TemplateKey, settings: Settings, plan: Plan) -> LocalHandle:
     hardware = ",".join(sorted({grant.name for grant in plan.grants}))
     devices = Devices(wanted.get(MASK) if plan.mask is None else plan.mask, hardware)
     folder = working_folder(if_deleted=f"/proc/{os.getpid()}/cwd")  # This name still leads there.
-    surroundings = folder, list(map(str, sys.argv)), read_umask(), key.sys_path()
+    surroundings = folder, list(map(str, sys.argv)), procfs.umask(), key.sys_path()
     with _template(key) as template:
         handle = template.take(devices)
     handle.prepare_next = lambda: template.make_spare(devices if plan.on_gpu else None)
