@@ -48,18 +48,20 @@ DETERMINISTIC = "tf.config.experimental.enable_op_determinism()\n"
 GROWING = REPEATABLE | {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
 
-def test_a_share_changes_no_bit_of_a_fit(new_kernel):
+def test_a_share_that_was_raised_changes_no_bit_of_a_fit(new_kernel):
     kernel, ordinary = new_kernel(env=REPEATABLE), new_kernel(env=GROWING, load=False)
-    cell = PRELUDE + DETERMINISTIC + RESNET.format(False) + "fit(16), state()"
-    running = ordinary.start(cell)
-    kernel.ok("%tfalloc gpu=0 mem=16GB")
+    source, cell = PRELUDE + DETERMINISTIC + RESNET.format(False), "fit(16), state()"
+    running = ordinary.start(source + cell)
+    for step in ("%tfalloc gpu=0 mem=2GB", source, "%tfalloc mem=16GB"):
+        kernel.ok(step)
     assert kernel.ok(cell).value == ordinary.finish(running).value
 
 
 @pytest.mark.parametrize("is_compiled", [True, False])
 def test_a_fit_that_ran_out_gives_the_ordinary_loss_after_the_hints_line(new_kernel, is_compiled):
     kernel, ordinary = new_kernel(env=REPEATABLE), new_kernel(env=GROWING, load=False)
-    source = PRELUDE + RESNET.format(is_compiled)
+    # Without XLA, cuDNN's algorithms are picked by timing, so that two ordinary runs would differ.
+    source = PRELUDE + ("" if is_compiled else DETERMINISTIC) + RESNET.format(is_compiled)
     running = ordinary.start(source + "fit(64)")
     kernel.ok("%tfalloc gpu=0 mem=2GB")
     kernel.ok(source + "before = state()")
@@ -69,13 +71,12 @@ def test_a_fit_that_ran_out_gives_the_ordinary_loss_after_the_hints_line(new_ker
     kernel.ok(said.splitlines()[-1])
     ours, theirs = kernel.eval("fit(64)"), literal_eval(ordinary.finish(running).value)
     print(said, ours, theirs)
-    # Without XLA, cuDNN's algorithms are picked by timing, and a step magnifies their rounding.
-    steps = 2 if is_compiled else 1
-    assert ours[:steps] == pytest.approx(theirs[:steps], rel=1e-4)
     share = int(said.rpartition("mem=")[2].partition("GB")[0]) << 10
+    print(kernel.ok("%tfalloc trim\n%tfalloc vars").stdout)
     rest = share - (2048 if is_compiled else 3072)  # Uncompiled steps leave tensors scattered.
     kernel.ok(f"import torch; big = torch.ones({rest} << 18, device='cuda')")
     assert rest < total(kernel) <= share
+    assert ours == pytest.approx(theirs, rel=1e-4)
 
 
 @pytest.mark.parametrize("width", [512, 2048], ids=["second reference", "copy on the host"])
