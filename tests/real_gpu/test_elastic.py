@@ -71,12 +71,11 @@ def test_a_fit_that_ran_out_gives_the_ordinary_loss_after_the_hints_line(new_ker
     kernel.ok(said.splitlines()[-1])
     ours, theirs = kernel.eval("fit(64)"), literal_eval(ordinary.finish(running).value)
     print(said, ours, theirs)
+    assert ours == pytest.approx(theirs, rel=1e-4)
     share = int(said.rpartition("mem=")[2].partition("GB")[0]) << 10
-    print(kernel.ok("%tfalloc trim\n%tfalloc vars").stdout)
     rest = share - (2048 if is_compiled else 3072)  # Uncompiled steps leave tensors scattered.
     kernel.ok(f"import torch; big = torch.ones({rest} << 18, device='cuda')")
     assert rest < total(kernel) <= share
-    assert ours == pytest.approx(theirs, rel=1e-4)
 
 
 @pytest.mark.parametrize("width", [512, 2048], ids=["second reference", "copy on the host"])
