@@ -124,7 +124,8 @@ def _places(owner: Any, name: str, original: Any) -> list[tuple[Any, str]]:
         return [(next((base for base in owner.__mro__[:-1] if name in vars(base)), owner), name)]
     # Pickle refuses a function unless its own module holds that very object under its name.
     package = package_of(getattr(original, "__module__", None))
-    near = [key for key in list(sys.modules) if key.startswith(package)]
+    has_parts = hasattr(sys.modules.get(package), "__path__")
+    near = [key for key in list(sys.modules) if key.startswith(package)] if has_parts else [package]
     modules = [sys.modules.get(key) for key in near if package_of(key) == package]
     names = name, getattr(original, "__name__", name)
     exports = [

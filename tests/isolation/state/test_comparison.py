@@ -3,11 +3,12 @@
 import random
 import sys
 import types
+import weakref
 
 import pytest
 
 from tfalloc_magic.isolation.state import comparison
-from tfalloc_magic.isolation.state.versions import ModulesWith
+from tfalloc_magic.isolation.state.versions import ModulesWith, module_names, modules_since
 
 pytestmark = pytest.mark.core
 
@@ -84,3 +85,19 @@ def test_the_modules_with_a_global_are_found_however_they_came_by_it(library, mo
     assert found() == sorted([*others, NAME, "later"])
     monkeypatch.delitem(sys.modules, NAME)
     assert found() == sorted([*others, "later"])
+
+
+def test_an_object_that_a_library_has_dropped_is_freed_by_the_next_comparison(library):
+    exec("later = Plain()", library)
+    assert changed() == ["later"] and changed() == []
+    later = weakref.ref(library.pop("later"))
+    assert changed() == ["later"] and later() is None
+
+
+def test_a_new_module_is_listed_though_another_has_gone(monkeypatch):
+    monkeypatch.setitem(sys.modules, "goes", types.ModuleType("goes"))
+    earlier = module_names()
+    assert modules_since(earlier) == []
+    monkeypatch.delitem(sys.modules, "goes")
+    monkeypatch.setitem(sys.modules, "comes", types.ModuleType("comes"))
+    assert modules_since(earlier) == ["comes"]

@@ -20,7 +20,7 @@ from contextlib import suppress
 from itertools import chain, filterfalse
 from typing import Any, NamedTuple
 
-from tfalloc_magic.isolation.state.versions import HAS_VERSIONS, Versions, version_of
+from tfalloc_magic.isolation.state.versions import HAS_VERSIONS, Versions, module_names, version_of
 from tfalloc_magic.isolation.values import instances, modules
 from tfalloc_magic.isolation.values.records import UNSET, StandIn
 from tfalloc_magic.system.imports import package_of
@@ -170,7 +170,7 @@ class Watch:
         self._take_reading()
         self._kept = tuple(self._values) if is_original else ()
         """What the import has put here. While that is alive, no other object can have its id."""
-        self._atoms: list[Any] = []  # Later numbers and strings, for the same reason.
+        self._atoms: Collection[Any] = ()  # Later numbers and strings, for the same reason.
         inner = [entry for entry in self.entries() if type(entry[1]) not in _LEAVES]
         inner = [entry for entry in inner if type(entry[0]) is str]
         # An object that has several names is watched under the first, so the public ones lead.
@@ -186,7 +186,7 @@ class Watch:
         # Python writes an instance's attributes past their dict, which so keeps its version.
         self.has_version = HAS_VERSIONS and issubclass(type(owner), (dict, type, types.ModuleType))
         _by_id[id(owner)] = _watches[package_of(self.place.module)][id(owner)] = self
-        _sieves.pop(package_of(self.place.module), None)
+        _outgrown.add(package_of(self.place.module))
 
     def _detach(self) -> None:
         for table in (_by_id, _watches[package_of(self.place.module)]):
@@ -303,7 +303,6 @@ class _Sieve:
     """
 
     def __init__(self, watches: Collection[Watch]) -> None:
-        self._order = {watch: at for at, watch in enumerate(watches)}
         versioned = self._versioned = [watch for watch in watches if watch.has_version]
         self._versions = Versions([w.table for w in versioned], [w.version for w in versioned])
         others = self._others = [watch for watch in watches if not watch.has_version]
@@ -313,14 +312,19 @@ class _Sieve:
         """What the `_others` held together, at a time when none of them had changed."""
 
     def changed(self) -> list[Watch]:
-        """Returns the watches that hold something else than at their last reading, in order."""
+        """Returns the watches that hold something else than at their last reading, outer first."""
         suspects = [self._versioned[at] for at in self._versions.changed()]
-        held = chain(gc.get_referents(*self._slotted), chain.from_iterable(self._views))
-        contents = list(map(len, self._views)), _ids(held)
+        contents = self._read_others() if self._others else None
         suspects += self._others if contents != self._contents else []
+        if not suspects:
+            return []
         changed = [watch for watch in suspects if not watch.is_unchanged()]
         self._contents = contents if all(watch.has_version for watch in changed) else None
-        return sorted(changed, key=self._order.__getitem__)
+        return sorted(changed, key=lambda watch: len(watch.place.path))
+
+    def _read_others(self) -> object:
+        held = chain(gc.get_referents(*self._slotted), chain.from_iterable(self._views))
+        return list(map(len, self._views)), _ids(held)
 
 
 _LEAVES = {
@@ -331,10 +335,13 @@ _watches: defaultdict[str, dict[int, Watch]] = defaultdict(dict)
 """By package, and by the id of the object that is watched."""
 _by_id: dict[int, Watch] = {}
 _sieves: dict[str, _Sieve] = {}
+_outgrown: set[str] = set()
+"""The packages with watches that their sieve lacks. Freeing that at once would delay a return."""
 tables: defaultdict[str, dict[Watch, str]] = defaultdict(dict)
 """By last name: the public dicts, lists and sets that every import makes, each with its path."""
 _known: set[str] = set()
 """The modules that `watch_module` has been given."""
+_names_seen: Collection[str] = ()
 lock = threading.RLock()
 """Guards the watches. Nothing is imported while it is held."""
 
@@ -364,7 +371,11 @@ def watch_module(name: str) -> None:
 
 def watch_new_modules() -> None:
     """Watches the modules that have come into this process in some other way than by an import."""
-    for name in filterfalse(_known.__contains__, list(sys.modules)):
+    global _names_seen
+    if module_names() is _names_seen:
+        return
+    _names_seen = module_names()
+    for name in filterfalse(_known.__contains__, _names_seen):
         spec = (contents_of(sys.modules.get(name)) or {}).get("__spec__")
         if not getattr(spec, "_initializing", False):
             watch_module(name)
@@ -381,8 +392,9 @@ def changes(packages: Collection[str] | None = None) -> list[Change]:
     found: list[Change] = []
     with lock:
         for package in list(packages or _watches):
-            if package not in _sieves:
+            if package in _outgrown or package not in _sieves:
                 _sieves[package] = _Sieve(_watches[package].values())
+                _outgrown.discard(package)
             for watch in _sieves[package].changed():
                 if _by_id.get(id(watch.owner)) is watch:  # An earlier change may have ended it.
                     found += watch.changes()

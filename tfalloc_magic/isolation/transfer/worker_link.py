@@ -5,7 +5,6 @@ Nothing counts as returned until the kernel has committed it. A value that does 
 again.
 """
 
-import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from tfalloc_magic.errors import TravelError
 from tfalloc_magic.isolation.activity import any_side_work
 from tfalloc_magic.isolation.state import carried, process_state
+from tfalloc_magic.isolation.state.versions import module_names, modules_since
 from tfalloc_magic.isolation.transfer import inputs
 from tfalloc_magic.isolation.transfer.applier import ChangeApplier
 from tfalloc_magic.isolation.transfer.deletions import Deletions
@@ -171,7 +171,8 @@ class WorkerLink:
         self._shared = SharedObjects(namespace, in_worker=True)
         self._in_kernel = variables_in(namespace)  # The variables as the kernel has them.
         self.deletions = Deletions(self._shared, self._in_kernel)
-        self._modules = set(sys.modules)  # The modules that the kernel need not be told of.
+        self._modules = module_names()  # The modules that the kernel need not be told of.
+        self._modules_if_confirmed = self._modules
         self._result: Any = None
         self._pending: Return | None = None  # The latest return, until it is settled.
         self._unchanged: set[int] = set()  # The batches that nothing has touched since a return.
@@ -274,7 +275,8 @@ class WorkerLink:
         self._pending = pending = self._scan(only, final)
         self._undo_state = process_state.checkpoint()
         try:
-            imported = [name for name in set(sys.modules) - self._modules if "." in name]
+            self._modules_if_confirmed = module_names()
+            imported = [name for name in modules_since(self._modules) if "." in name]
             return pending.pack(CellOutputs(imported, process_state.capture(), final), refusal)
         except BaseException:
             self.take_back()
@@ -287,7 +289,7 @@ class WorkerLink:
             pending.confirm(missed)
             if self._was_quiet and pending.message.is_complete and not missed:
                 self._unchanged = {entry.key for entry in self._shared.batches}
-            self._modules.update(pending.message.modules)
+            self._modules = self._modules_if_confirmed
             self._in_kernel.update((n, pending.variables[n]) for n in pending.message.variables)
             for name in pending.message.deleted:
                 del self._in_kernel[name]

@@ -20,7 +20,7 @@ from typing import NoReturn
 
 from tfalloc_magic.gpus.registry import Label, Posting
 from tfalloc_magic.isolation.frameworks import lifecycle, preloading
-from tfalloc_magic.isolation.state import baseline, comparison, process_state
+from tfalloc_magic.isolation.state import baseline, comparison, mentions, process_state
 from tfalloc_magic.isolation.workers import protocol
 from tfalloc_magic.isolation.workers.borrowing import Connect
 from tfalloc_magic.isolation.workers.channel import Channel, close_all, wait_for
@@ -66,6 +66,8 @@ def preload(options: TemplateOptions) -> Worker:
     # The first of each of these lists thousands of modules, which so no fork has to.
     process_state.capture_for_call()
     comparison.changes()
+    mentions.read_cells()
+    sys.path_importer_cache.clear()  # Each worker would have to invalidate hundreds of finders.
     return worker
 
 

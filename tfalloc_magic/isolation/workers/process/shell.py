@@ -167,6 +167,14 @@ class Shell:
         self._latest_results: dict[str, object] = {"_": "", "__": "", "___": ""}
         self._shell.input_transformers_post.append(self._add_heading)
         self._state = WorkerShellState(self._shell)
+        register = self._shell.register_magic_function
+        for name in (*KERNEL_MAGICS, *HISTORY_MAGICS):
+            register(self._kernel_magic(name), "line", name)
+        for name in ("load_ext", "reload_ext"):
+            register(self._loading_magic(name), "line", name)
+        register(_already_isolated, "cell", "tf_isolated")
+        # Loading the extension here would replace the forwarded magic with its own.
+        self._shell.extension_manager.loaded.add("tfalloc_magic")
         self._shell.run_cell("pass", silent=True)  # Loads what IPython imports on first use.
 
     def connect(
@@ -180,14 +188,6 @@ class Shell:
         self._socket.send, self._ask, self._loop, self._interrupts = send, ask, loop, interrupts
         asyncio.set_event_loop(loop)
         self._kernel.session.session = os.urandom(16).hex()  # Or workers' message ids would clash.
-        register = self._shell.register_magic_function
-        for name in (*KERNEL_MAGICS, *HISTORY_MAGICS):
-            register(self._kernel_magic(name), "line", name)
-        for name in ("load_ext", "reload_ext"):
-            register(self._loading_magic(name), "line", name)
-        register(_already_isolated, "cell", "tf_isolated")
-        # Loading the extension here would replace the forwarded magic with its own.
-        self._shell.extension_manager.loaded.add("tfalloc_magic")
 
     def _kernel_magic(self, name: str) -> Callable[[str], None]:
         """Returns a magic that has the kernel run its own of that name."""

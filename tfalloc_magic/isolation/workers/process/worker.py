@@ -26,7 +26,7 @@ from tfalloc_magic.isolation import activity
 from tfalloc_magic.isolation.frameworks import preloading
 from tfalloc_magic.isolation.frameworks.preloading import set_too_late
 from tfalloc_magic.isolation.frameworks.tensorflow import xla_cache
-from tfalloc_magic.isolation.state import libraries, library_changes, process_state
+from tfalloc_magic.isolation.state import comparison, libraries, process_state
 from tfalloc_magic.isolation.transfer import calls
 from tfalloc_magic.isolation.transfer.worker_link import WorkerLink
 from tfalloc_magic.isolation.values import handles
@@ -221,9 +221,9 @@ class Worker:
                 previous.withdraw()
 
     def _prepare(self, devices: Devices | None) -> None:
-        importlib.invalidate_caches()
-        process_state.capture_for_call()  # A fork copies each page that it first touches.
-        library_changes.compare()
+        # A fork copies each page that it first touches, so both of these are rehearsed.
+        process_state.capture_for_call()
+        comparison.changes()  # No cell has made these changes.
         if devices:
             _set_variables({MASK: devices.mask})
             xla_cache.use(devices.hardware)
