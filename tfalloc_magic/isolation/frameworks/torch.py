@@ -22,6 +22,7 @@ from tfalloc_magic.system.private_names import Member
 _PENDING_SEEDS = Member("torch.cuda", "_lazy_seed_tracker.get_calls")
 _HOOK_HANDLE = Member("torch.utils.hooks", "RemovableHandle")
 _DEVICE_CONTEXT = Member("torch", "_GLOBAL_DEVICE_CONTEXT")
+_PRINT_OPTIONS = Member("torch._tensor_str", "PRINT_OPTS")
 
 
 # What `torch.compile` returns goes as the call that made it. Each process compiles anew.
@@ -148,7 +149,18 @@ def _options() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
             torch.get_float32_matmul_precision,
             torch.set_float32_matmul_precision,
         ),
+        "anomaly detection": (
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            lambda mode: torch.set_anomaly_enabled(*mode),
+        ),
+        "depth of autocast": (_autocast_depth, _set_autocast_depth),
+        "printing": (
+            lambda: dict(vars(_PRINT_OPTIONS())),
+            lambda options: torch.set_printoptions(**options),
+        ),
     }
+    for device in ("cpu", "cuda"):  # A notebook may enter `autocast`, and never leave it.
+        options[f"{device} autocast"] = partial(_autocast, device), partial(_set_autocast, device)
     for path in (*_FLAGS, *_PRECISIONS):
         options[path] = partial(_follow, path), partial(_set_flag, path)
     return options
@@ -158,6 +170,30 @@ def _default_device() -> str:
     """Returns the default device. `get_default_device` would start CUDA to learn its index."""
     context = getattr(_DEVICE_CONTEXT(), "device_context", None)
     return str(context.device) if context else "cpu"
+
+
+def _autocast(device: str) -> tuple[str, bool]:
+    dtype = str(_torch().get_autocast_dtype(device)).removeprefix("torch.")
+    return dtype, _torch().is_autocast_enabled(device)
+
+
+def _set_autocast(device: str, mode: tuple[str, bool]) -> None:
+    _torch().set_autocast_dtype(device, getattr(_torch(), mode[0]))
+    _torch().set_autocast_enabled(device, mode[1])
+
+
+def _autocast_depth() -> int:
+    """Returns how many blocks are open. Only a return to 0 drops the weights that were cast."""
+    _torch().autocast_increment_nesting()
+    return int(_torch().autocast_decrement_nesting())
+
+
+def _set_autocast_depth(depth: int) -> None:
+    while (now := _autocast_depth()) != depth:
+        if now < depth:
+            _torch().autocast_increment_nesting()
+        else:
+            _torch().autocast_decrement_nesting()
 
 
 def _follow(path: str) -> Any:

@@ -100,6 +100,26 @@ def test_seeds_and_options_pass_between_workers(check):
     assert not notebook.eval("torch.cuda.is_initialized()")
 
 
+def test_modes_that_a_cell_leaves_on_pass_between_workers(check):
+    show = "print(torch.eye(1) @ torch.ones(1, 1) / 3, torch.is_anomaly_enabled())"
+    check(
+        """
+        mixed = torch.autocast("cpu", torch.float16); mixed.__enter__()
+        torch.autograd.set_detect_anomaly(True); torch.set_printoptions(precision=2, sci_mode=True)
+        """,
+        show,
+        """
+        mixed.__exit__(None, None, None); torch.set_printoptions(profile="default")
+        w = torch.ones(1, 1, requires_grad=True)
+        for _ in range(2):
+            with torch.autocast("cpu"):
+                print((w @ w).item())
+            w.data += 1
+        """,
+        show,
+    )
+
+
 def test_compiled_and_scripted_code_still_shares_its_weights(check):
     check(
         """
