@@ -45,6 +45,12 @@ def umask() -> int:
     return mask
 
 
+def environment_at_start() -> dict[str, str]:
+    """Returns the variables with which this process began, or without /proc its present ones."""
+    entries = os.fsdecode(read("self", "environ")).split("\0")
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry) or dict(os.environ)
+
+
 def lineage(pid: int) -> list[int]:
     """Returns the pid, its ancestors, and last its session's leader, which an orphan keeps."""
     pids = [pid]

@@ -20,7 +20,6 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -110,11 +109,7 @@ class _Environment:
 
     def __init__(self) -> None:
         self._changed: set[str] = set()
-        try:  # `os.environ` may have been changed before this module was imported.
-            entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
-            self._at_start = dict(entry.split("=", 1) for entry in entries if "=" in entry)
-        except OSError:
-            self._at_start = dict(os.environ)
+        self._at_start = procfs.environment_at_start()
 
     def read(self) -> dict[str, Any]:
         """Returns each variable that has ever changed, with None for one that is unset."""
@@ -445,9 +440,10 @@ def _write_mlflow(key: str, value: Any) -> None:
         _open_runs()[:] = [mlflow.ActiveRun(mlflow.get_run(run)) for run in value or ()]
     elif value:
         name = key.partition(" ")[2]
-        # Turning it on at once would import the library, which a kernel must not.
-        library = "sys" if name == _ALL else _LIBRARIES().get(name, name)
-        after_import(library, "mlflow", partial(_autolog, name, value))
+        if name == _ALL:  # This one waits for each library by itself.
+            _autolog(name, value)
+        else:  # Turning it on at once would import the library, which a kernel must not.
+            after_import(_LIBRARIES().get(name, name), "mlflow", partial(_autolog, name, value))
 
 
 def _autolog(name: str, options: dict[str, Any]) -> None:

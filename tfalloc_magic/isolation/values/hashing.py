@@ -27,9 +27,7 @@ SAMPLE = hash("tfalloc")
 def environment() -> dict[str, str]:
     """Returns the variable with which to start every worker of this process."""
     # Many notebooks set the variable in a cell, which is too late to have any effect on them.
-    entries = os.fsdecode(procfs.read("self", "environ")).split("\0")
-    at_start = dict(entry.partition("=")[::2] for entry in entries if entry) or os.environ
-    seed = at_start.get(_VARIABLE, "")
+    seed = procfs.environment_at_start().get(_VARIABLE, "")
     return {_VARIABLE: seed if seed.strip().isdigit() else _SPARE_SEED}
 
 

@@ -42,7 +42,7 @@ def test_a_models_second_fit_finds_its_program_whatever_ran_before(tf_nb, tmp_pa
         import os
         from tfalloc_magic.isolation.frameworks.tensorflow import xla_cache
         os.environ["TF_XLA_FLAGS"] = "--tf_xla_persistent_cache_directory={tmp_path}/programs"
-        xla_cache.use("card")
+        xla_cache.patches.install(xla_cache.REPEATABLE_NAMES)
     """
     fit = "    model.fit(np.eye(2), np.ones(2), verbose=0)"
     build = """    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])

@@ -58,7 +58,6 @@ def use(hardware: str) -> None:
     """
     if not (version := getattr(sys.modules.get("tensorflow"), "__version__", None)):
         return
-    patches.install(REPEATABLE_NAMES)
     if _DIRECTORY_FLAG in os.environ.get("TF_XLA_FLAGS", ""):
         return
     key = hashlib.sha256(f"{version} {os.uname().nodename} {hardware}".encode()).hexdigest()[:16]
