@@ -1,4 +1,4 @@
-"""Outside the checkout and with no Node, an install runs the tour and shows the sidebar.
+"""Outside the checkout and with no Node, an install runs the README's example and the tour.
 
 The install from git is tried in full. A wheel must then install the very same files.
 These download packages and install what is committed, so they run only with `pytest -m install`.
@@ -6,6 +6,7 @@ These download packages and install what is committed, so they run only with `py
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,9 +15,10 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.gpusim.driver import CAN_SUSPEND
 from tests.support.browser import Tab, chromium
 from tests.support.jupyter import Server
-from tests.support.kernels import ROOT, environment
+from tests.support.kernels import ROOT, environment, wait_until
 from tests.support.notebooks import check_the_tour
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
@@ -110,6 +112,23 @@ def test_a_wheel_from_the_source_distribution_installs_the_same_files(from_git, 
     new.uv_install(f"tfalloc_magic[demo] @ {wheel.as_uri()}")
     new.check_the_package()
     assert new.installed_files() == from_git.installed_files() != {}
+
+
+def test_an_install_runs_the_readmes_example(from_git, new_machine, new_kernel):
+    machine = new_machine("16384", **CAN_SUSPEND)
+    kernel = new_kernel(env=from_git.env | machine.env, python=from_git.python, load=False)
+    (example,) = re.findall("```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "8 GiB of" in kernel.ok(example).stdout
+    assert kernel.eval("__import__('tfalloc_magic').__file__").startswith(str(from_git.prefix))
+
+    take = "tf.raw_ops.Empty(shape=[{}, 1 << 28], dtype=tf.float32, init=False)"
+    kernel.ok(f"import tensorflow as tf; kept = tf.Variable([1.5]); big = {take.format(6)}")
+    assert "%tfalloc mem=" in kernel.fails(take.format(2)).stderr
+    kernel.ok("del big")
+    wait_until(lambda: machine.usage(0)[kernel.pid] < 1024)
+    kernel.ok("%tfalloc suspend")
+    assert machine.usage(0) == {}
+    assert kernel.eval("kept.numpy().tolist()") == [1.5]
 
 
 def test_an_install_runs_the_tour_and_shows_the_sidebar(from_git, tmp_path):
