@@ -66,6 +66,11 @@ def has(word: str) -> bool:
     return word in _words
 
 
+def spells(text: str) -> bool:
+    """Tells whether the user's code has every word of a text."""
+    return _words.issuperset(_WORD.findall(text))
+
+
 def among(words: Mapping[str, object]) -> set[str]:
     """Returns those of the keys that the user's code has."""
     return words.keys() & _words

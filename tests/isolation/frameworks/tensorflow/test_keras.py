@@ -198,6 +198,19 @@ def test_registered_classes_are_known_to_later_workers(tf_nb):
     )
 
 
+def test_a_librarys_code_that_the_notebook_registers_is_known_to_later_workers(tf_nb):
+    tf_nb.quiet("""
+        leaky = keras.layers.Activation(lambda t: tf.maximum(t, t / 2))
+        keras.utils.get_custom_objects().update({"my-abs": tf.abs, "leaky": leaky}); del leaky
+    """)
+    show = """
+        find = keras.utils.get_registered_object
+        print([float(find(n)(-tf.ones(()))) for n in ("my-abs", "leaky")])
+    """
+    assert tf_nb.quiet(show) == tf_nb.quiet(show) == "[1.0, -0.5]\n"
+    assert tf_nb.quiet("print(keras.utils.get_registered_name(tf.abs))") == "abs\n"
+
+
 def test_only_what_a_cell_reaches_is_loaded_and_only_changes_come_back(tf_nb):
     tf_nb.quiet("""
         def build(): return keras.Sequential([keras.Input((500,)), keras.layers.Dense(500)])

@@ -11,7 +11,7 @@ from typing import Any
 from uuid import uuid4
 
 from tfalloc_magic.isolation.frameworks.tensorflow._compat import keras as compat
-from tfalloc_magic.isolation.state import setup_cells
+from tfalloc_magic.isolation.state import mentions, setup_cells
 from tfalloc_magic.isolation.values import left_behind, loader, modules
 from tfalloc_magic.isolation.values.records import Placeholder, StandIn
 from tfalloc_magic.system.imports import is_imported
@@ -106,7 +106,8 @@ def collect() -> dict[str, Any]:
     """Returns the registered objects by name, for `register` in another process."""
     for package in filter(is_imported, compat.PACKAGES):
         for name, value in sys.modules[package].utils.get_custom_objects().items():
-            is_notebooks = getattr(value, "__module__", None) == "__main__"
+            # A library's own entries come with its import, so one counts only if code names it.
+            is_notebooks = getattr(value, "__module__", None) == "__main__" or mentions.spells(name)
             if is_notebooks and _last_seen.get(name) is not value:  # Registered here since.
                 _last_seen[name] = _known[name] = value
     return _known | _calls
@@ -126,4 +127,5 @@ def register(objects: dict[str, Any]) -> None:
         sys.modules[package].utils.get_custom_objects().update(built)
         names = compat.CUSTOM_NAMES if compat.is_keras_3(package) else compat.CUSTOM_NAMES_2
         with optional("a model is saved without the registered names of its classes"):
-            names.of(package)().update({value: name for name, value in built.items()})
+            # Only `register_keras_serializable` fills this table, with names such as "mine>Block".
+            names.of(package)().update({v: name for name, v in built.items() if ">" in name})
