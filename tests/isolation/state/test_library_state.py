@@ -182,6 +182,25 @@ def test_a_change_counts_however_it_is_made(changing, tmp_path):
     assert changing.quiet(show) == changing.quiet(show) == changing.run(show) == expected
 
 
+def test_an_assignment_that_no_dict_shows_counts_in_any_library(changing):
+    changing.change("""
+        import decimal, numpy as np
+        decimal.DefaultContext.prec = 5; np.load.__defaults__ = (None, True, True, "ASCII")
+    """)
+    show = "print(decimal.Context().prec, np.load.__defaults__[1])"
+    assert changing.quiet(show) == changing.quiet(show) == changing.run(show) == "5 True\n"
+
+
+def test_a_property_of_a_submodule_that_the_same_cell_imports(changing, tmp_path):
+    (tmp_path / "site-packages" / "outer").mkdir()
+    changing.library("outer/__init__", "")
+    changing.library("outer/inner", "import decimal\ncontext = decimal.Context()")
+    changing.change("import outer")
+    changing.change("import outer.inner; outer.inner.context.prec = 5")
+    show = "import outer.inner; print(outer.inner.context.prec)"
+    assert changing.quiet(show) == changing.quiet(show) == changing.run(show) == "5\n"
+
+
 LAZY = """
 import os, threading
 _ready, PLUGINS, _context, results_cache, monitor = False, [], None, {}, None

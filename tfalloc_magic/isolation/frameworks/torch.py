@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 from tfalloc_magic.isolation.values.plugins import Plugin, StateProvider
@@ -161,6 +162,10 @@ def _options() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
     }
     for device in ("cpu", "cuda"):  # A notebook may enter `autocast`, and never leave it.
         options[f"{device} autocast"] = partial(_autocast, device), partial(_set_autocast, device)
+    for kind in ("flash", "mem_efficient", "math", "cudnn"):
+        with suppress(AttributeError):  # The last came with PyTorch 2.3.
+            names = f"{kind}_sdp_enabled", f"enable_{kind}_sdp"
+            options[f"{kind} attention"] = attrgetter(*names)(torch.backends.cuda)
     for path in (*_FLAGS, *_PRECISIONS):
         options[path] = partial(_follow, path), partial(_set_flag, path)
     return options

@@ -6,6 +6,7 @@ has once travelled is *followed*: whenever it holds another value, that goes to 
 which sets it as soon as it has the library.
 """
 
+import dis
 import functools
 import operator
 import re
@@ -41,6 +42,8 @@ def travels(change: Change, private: Collection[tuple[str, str]] = ()) -> bool:
     """
     place, value = change.place, change.place.get()
     package, is_attribute = package_of(place.module), type(place.path[-1]) is str
+    if _is_submodule(place):
+        return False
     if change.is_refill and not (mentions.assigns(place.names[-1]) or _has_setter(place)):
         return False  # The library has made its table anew. The items are judged one by one.
     if _is_meant(place, value):
@@ -59,6 +62,12 @@ def travels(change: Change, private: Collection[tuple[str, str]] = ()) -> bool:
 
 
 _PLAIN = {*instances.ATOMS, *_NESTING, type(UNSET)}
+
+
+def _is_submodule(place: Place) -> bool:
+    """Tells whether a place holds just what an import binds there."""
+    module = sys.modules.get(str(place))
+    return getattr(module, "__spec__", None) is not None and place.get() is module
 
 
 def is_public(place: Place) -> bool:
@@ -114,8 +123,8 @@ def _is_written(place: Place) -> bool:
 
 def _functions_around(
     place: Place, is_wanted: Callable[[str], bool] = bool
-) -> Iterator[tuple[Any, str, tuple[str, ...]]]:
-    """Yields each function on the way to a place that names it: its owner, name and words."""
+) -> Iterator[tuple[Any, str, types.CodeType]]:
+    """Yields each function on the way to a place that names it: its owner, name and code."""
     with suppress(Exception):  # The way has gone.
         for owner in place.owners():
             is_namespace = issubclass(type(owner), (type, types.ModuleType))
@@ -125,16 +134,16 @@ def _functions_around(
                 function = modules.function_in(member)
                 function = modules.function_in(getattr(function, "__wrapped__", 0)) or function
                 if function and place.names[-1] in function.__code__.co_names:
-                    yield owner, name, function.__code__.co_names
+                    yield owner, name, function.__code__
 
 
 def _has_setter(place: Place) -> bool:
     """Tells whether the user's code names a setter of a place, as `install_opener` is."""
     package, last = package_of(place.module), place.module.rpartition(".")[2]
-    if package in FRAMEWORKS or is_cache(place) or not mentions.has(package):
+    if is_cache(place) or not mentions.has(package):
         return False
-    for owner, name, _ in _functions_around(place, mentions.has):
-        if _SETTER.match(name):
+    for owner, name, code in _functions_around(place, mentions.has):
+        if _SETTER.match(name) and (package not in FRAMEWORKS or _sets_option(code, place)):
             # Many a private module has a plain `register`, and the user's may be another.
             is_deep = type(owner) is types.ModuleType and name not in vars(sys.modules[package])
             if not is_deep or "_" in name or mentions.has(last):
@@ -142,12 +151,22 @@ def _has_setter(place: Place) -> bool:
     return False
 
 
+def _sets_option(setter: types.CodeType, place: Place) -> bool:
+    """Tells whether a setter itself stores a number or text at a place in a module or class.
+
+    Whatever else a framework's setters touch, such as its context, belongs to its process.
+    """
+    is_namespace = issubclass(type(place.owners()[-1]), (type, types.ModuleType))
+    stored = (s.argval for s in dis.get_instructions(setter) if s.opname.startswith("STORE"))
+    return is_namespace and type(place.get()) in instances.ATOMS and place.path[-1] in stored
+
+
 def _is_bookkeeping(place: Place, private: Collection[tuple[str, str]]) -> bool:
     """Tells whether one function sees to this place and to a private one that has changed too.
 
     Lazy initialisation does that. Half of its result would mislead the other process's library.
     """
-    named = (name for _, _, names in _functions_around(place) for name in names)
+    named = (name for _, _, code in _functions_around(place) for name in code.co_names)
     return bool(private) and any((place.module, name) in private for name in named)
 
 
@@ -267,7 +286,7 @@ def _note_statement(names: list[str], is_call: bool, namespace: dict[str, Any]) 
     root = canonical(root) if issubclass(type(root), StandIn) else root
     if not issubclass(type(root), types.ModuleType) or modules.is_users(root):
         return
-    place = Place(str(getattr(root, "__name__", "")), tuple(names[1:]))
+    place = _from_nearest_module(Place(str(getattr(root, "__name__", "")), tuple(names[1:])))
     package = package_of(place.module)
     if not place.is_watched() or place.is_within(_seen) or (value := place.get()) is UNSET:
         return
@@ -275,7 +294,7 @@ def _note_statement(names: list[str], is_call: bool, namespace: dict[str, Any]) 
     if not is_call:
         owner = place.owners()[-1]
         is_compared = names[-1] in (comparison.contents_of(owner) or ())
-        if package not in _PROVIDED and (type(owner) is types.FunctionType or not is_compared):
+        if type(owner) is types.FunctionType or not is_compared:
             _follow(place)
     # The standard library's other setters concern the process itself, as `gc.disable` does.
     elif is_native_setter and (_is_unknown(package) or package in ("csv", "codecs")):
@@ -283,6 +302,13 @@ def _note_statement(names: list[str], is_call: bool, namespace: dict[str, Any]) 
             f"What {'.'.join(names)}(…) has set may hold only in the process that ran it. "
             f"{left_behind.SETUP_ADVICE}"
         )
+
+
+def _from_nearest_module(place: Place) -> Place:
+    """Names a place from the last submodule on its way, whose import it must wait for."""
+    while len(place.path) > 1 and _is_submodule(Place(place.module, place.path[:1])):
+        place = Place(f"{place.module}.{place.path[0]}", place.path[1:])
+    return place
 
 
 def _is_same(place: Place, now: Any, before: Any) -> bool:

@@ -100,6 +100,32 @@ def test_seeds_and_options_pass_between_workers(check):
     assert not notebook.eval("torch.cuda.is_initialized()")
 
 
+@pytest.mark.parametrize(
+    ("change", "reading"),
+    [
+        (
+            "torch._dynamo.config.cache_size_limit = {} + 20",
+            "torch._dynamo.config.cache_size_limit",
+        ),
+        (
+            "torch.utils.deterministic.fill_uninitialized_memory = bool({})",
+            "torch.utils.deterministic.fill_uninitialized_memory",
+        ),
+        ("torch.hub.set_dir('/models/{}')", "torch.hub.get_dir()"),
+        (
+            "torch.distributions.Distribution.set_default_validate_args(bool({}))",
+            "torch.distributions.Normal(0, 1)._validate_args",
+        ),
+        (
+            "torch.backends.cuda.enable_flash_sdp(bool({}))",
+            "torch.backends.cuda.flash_sdp_enabled()",
+        ),
+    ],
+)
+def test_an_option_passes_between_workers_however_it_is_set(check, change, reading):
+    check(change.format(0), f"print({reading})", change.format(1), f"print({reading})")
+
+
 def test_modes_that_a_cell_leaves_on_pass_between_workers(check):
     show = "print(torch.eye(1) @ torch.ones(1, 1) / 3, torch.is_anomaly_enabled())"
     check(
