@@ -182,13 +182,24 @@ def test_a_change_counts_however_it_is_made(changing, tmp_path):
     assert changing.quiet(show) == changing.quiet(show) == changing.run(show) == expected
 
 
-def test_an_assignment_that_no_dict_shows_counts_in_any_library(changing):
+def test_an_assignment_counts_whatever_its_form_and_its_owner(changing):
+    changing.library("writers", "_by_name = {}\nclass Gif: pass\n_by_name['gif'] = Gif")
     changing.change("""
-        import decimal, numpy as np
-        decimal.DefaultContext.prec = 5; np.load.__defaults__ = (None, True, True, "ASCII")
+        import decimal, http, logging, multiprocessing, numpy as np, writers
+        from json import dumps
+        decimal.BasicContext.prec += 1; setattr(decimal.ExtendedContext, "prec", 4)
+        np.load.__defaults__ = (None, True, True, "ASCII"); dumps.__kwdefaults__["sort_keys"] = True
+        np.object, np.unicode_ = object, str
+        http.HTTPStatus.OK.phrase = "fine"; logging.lastResort.level = 5
+        multiprocessing.cpu_count = lambda: 99; writers.Gif._program = "mine"
     """)
-    show = "print(decimal.Context().prec, np.load.__defaults__[1])"
-    assert changing.quiet(show) == changing.quiet(show) == changing.run(show) == "5 True\n"
+    show = """
+        print(decimal.BasicContext.prec, decimal.ExtendedContext.prec, np.load.__defaults__[1])
+        print(dumps({"b": 1, "a": 2}), np.object is object, http.HTTPStatus.OK.phrase)
+        print(logging.lastResort.level, multiprocessing.cpu_count(), writers.Gif._program)
+    """
+    expected = '10 4 True\n{"a": 2, "b": 1} True fine\n5 99 mine\n'
+    assert changing.quiet(show) == changing.quiet(show) == changing.run(show) == expected
 
 
 def test_a_property_of_a_submodule_that_the_same_cell_imports(changing, tmp_path):

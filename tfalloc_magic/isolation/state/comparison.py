@@ -30,7 +30,7 @@ MACHINERY = {
     "IPython", "ipykernel", "ipywidgets", "comm", "jupyter_client", "jupyter_core", "traitlets",
     "tornado", "zmq", "debugpy", "pydevd", "_pydevd_bundle", "_pydev_bundle", "jedi", "parso",
     "prompt_toolkit", "matplotlib_inline", "asyncio", "importlib", "_frozen_importlib", "linecache",
-    "multiprocessing", "posix", "tfalloc_magic", "__main__", "__mp_main__",
+    "posix", "tfalloc_magic", "__main__", "__mp_main__",
 }  # fmt: skip
 # Each process has its own of these too, or else a state provider or a plugin transfers them.
 _NOT_WATCHED = (
@@ -39,7 +39,7 @@ _NOT_WATCHED = (
     "re._cache",
 )  # fmt: skip
 _REGISTRY_OF_KERAS = ".saving.object_registration"  # In every generation. A plugin transfers it.
-_PLUMBING = {*MACHINERY, "typing", "weakref", "_weakrefset"}
+_PLUMBING = {*MACHINERY, "multiprocessing", "typing", "weakref", "_weakrefset"}
 _NOT_ENTERED = (
     types.ModuleType, StandIn, enum.Enum, logging.Filterer, logging.Manager, type(os.environ),
 )  # fmt: skip
@@ -235,9 +235,9 @@ class Watch:
         is_deep = len(self.place.path) >= _MOST_STEPS or type(key) is not str or key[:2] == "__"
         if is_deep or id(value) in _by_id or (is_item and len(self.table) > _MOST_ITEMS):
             return
-        if issubclass(cls, type):
+        if issubclass(cls, type):  # One in a registry is watched under its own name.
             home = type.__getattribute__(value, "__module__")
-            is_state = package_of(home) == package_of(self.place.module)
+            is_state = not is_item and package_of(home) == package_of(self.place.module)
         else:
             is_plumbing = package_of(cls.__module__) in _PLUMBING or issubclass(cls, _NOT_ENTERED)
             is_code = hasattr(cls, "__get__") or (is_item and callable(value))
@@ -379,6 +379,11 @@ def watch_new_modules() -> None:
         spec = (contents_of(sys.modules.get(name)) or {}).get("__spec__")
         if not getattr(spec, "_initializing", False):
             watch_module(name)
+
+
+def compares(owner: Any, name: str) -> bool:
+    """Tells whether a change to this attribute of an object would be found."""
+    return id(owner) in _by_id and name in _by_id[id(owner)].table
 
 
 def watches() -> list[Watch]:

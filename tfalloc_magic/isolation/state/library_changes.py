@@ -8,6 +8,7 @@ which sets it as soon as it has the library.
 
 import dis
 import functools
+import logging
 import operator
 import re
 import sys
@@ -281,20 +282,26 @@ def name_tables() -> None:
 
 
 def _note_statement(names: list[str], is_call: bool, namespace: dict[str, Any]) -> None:
-    """Sees to a statement on a library whose effect is in native code, or behind a property."""
+    """Sees to a statement on a library whose effect the comparison cannot see."""
     root = namespace.get(names[0])
     root = canonical(root) if issubclass(type(root), StandIn) else root
-    if not issubclass(type(root), types.ModuleType) or modules.is_users(root):
+    if issubclass(type(root), types.ModuleType):
+        module, path = str(getattr(root, "__name__", "")), names[1:]
+    elif issubclass(type(root), (type, types.FunctionType)) and (name := modules.name_of(root)):
+        module, path = name[0], [*name[1].split("."), *names[1:]]
+    else:
         return
-    place = _from_nearest_module(Place(str(getattr(root, "__name__", "")), tuple(names[1:])))
+    if modules.is_users(sys.modules.get(module)):
+        return
+    place = _from_nearest_module(Place(module, tuple(path)))
     package = package_of(place.module)
     if not place.is_watched() or place.is_within(_seen) or (value := place.get()) is UNSET:
         return
     is_native_setter = type(value) is types.BuiltinFunctionType and _SETTER.match(names[-1])
     if not is_call:
         owner = place.owners()[-1]
-        is_compared = names[-1] in (comparison.contents_of(owner) or ())
-        if type(owner) is types.FunctionType or not is_compared:
+        is_logger = issubclass(type(owner), logging.Logger)  # Loggers are carried in another way.
+        if not (comparison.compares(owner, names[-1]) or is_logger):
             _follow(place)
     # The standard library's other setters concern the process itself, as `gc.disable` does.
     elif is_native_setter and (_is_unknown(package) or package in ("csv", "codecs")):

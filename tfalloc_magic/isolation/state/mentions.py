@@ -4,6 +4,7 @@ They never tell whether something has changed. They tell, of a change that the c
 whether the user may have meant it. The words are process state, so every process has them all.
 """
 
+import ast
 import linecache
 import re
 import sys
@@ -23,12 +24,11 @@ _WRITTEN = re.compile(
 )
 _ASSIGNED = re.compile(r"(?<!\bself)(?<!\bcls)\.(\w+)\s*=(?!=)")
 _ASSIGNING_LINE = re.compile(r"\b(?:del|setattr|delattr|patch)\b.*")
-_STATEMENT = re.compile(r"(?:^|[;:])[ \t]*(\w+(?:\.\w+)+)\s*(\(|=(?!=))", re.MULTILINE)
 
 _words: set[str] = set()
 """Each word. An attribute that code writes to, and a module that it imports, also with a prefix."""
 _files_read: set[str] = set()
-_statements: list[tuple[str, str]] = []
+_statements: list[tuple[list[str], bool]] = []
 
 
 def read_cells() -> None:
@@ -41,7 +41,31 @@ def read_cells() -> None:
                 usage = analysis.of_source(text)
                 imports = {*usage.imports, *analysis.imports_among(usage.words)}
                 _words.update(IMPORTING + name for name in imports)
-                _statements.extend(_STATEMENT.findall(text))
+                if tree := analysis.parse(text):
+                    _note_statements(tree)
+
+
+def _note_statements(tree: ast.Module) -> None:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Expr(ast.Call(ast.Name("setattr"), [owner, ast.Constant(str(name)), _])):
+                _note_statement(ast.Attribute(owner, name), is_call=False)
+            case ast.Expr(ast.Call(function)):
+                _note_statement(function, is_call=True)
+            case ast.Attribute(_, name, ast.Store()):
+                _words.add(_ASSIGNING + name)  # The patterns miss one in a tuple of targets.
+                _note_statement(node, is_call=False)
+            case ast.Subscript(container, _, ast.Store()):
+                _note_statement(container, is_call=False)
+
+
+def _note_statement(target: ast.expr, is_call: bool) -> None:
+    attributes: list[str] = []
+    while isinstance(target, ast.Attribute):
+        attributes.insert(0, target.attr)
+        target = target.value
+    if attributes and isinstance(target, ast.Name):
+        _statements.append(([target.id, *attributes], is_call))
 
 
 def read_module(name: str) -> None:
@@ -94,8 +118,7 @@ def imports() -> list[str]:
 def new_statements() -> Iterator[tuple[list[str], bool]]:
     """Yields the names in each `a.b.c(…)` or `a.b.c = …` of a cell, once, and if it is a call."""
     while _statements:
-        dotted, sign = _statements.pop(0)
-        yield dotted.split("."), sign == "("
+        yield _statements.pop(0)
 
 
 def _read() -> dict[str, Any]:
