@@ -16,6 +16,16 @@ def test_imports_and_submodules_carry_over_in_both_directions(nb):
     assert nb.eval("PIL is __import__('PIL')")
 
 
+def test_a_class_whose_module_its_library_has_yet_to_import_is_not_copied(nb):
+    nb.quiet("""
+        import sys, numpy as np
+        sys.modules.pop("numpy.rec", None)
+        people = np.ones(2, [("age", int)]).view(np.recarray)
+    """)
+    show = "print(type(people) is np.recarray, people.age, people['age'])"
+    assert nb.quiet(show) == nb.run(show) == "True [1 1] [1 1]\n"
+
+
 def test_functions_of_a_global_random_stream_stay_on_it(nb):
     nb.run("import random, numpy as np; from random import randint; from numpy.random import rand")
     source = "random.seed(1); np.random.seed(1); print(randint(0, 10**9), rand())"

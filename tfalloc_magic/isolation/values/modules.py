@@ -183,8 +183,11 @@ def call(module: str, path: str, *args: Any) -> Any:
 def name_of(obj: Any) -> tuple[str, str] | None:
     """Returns the module and the path under which another process finds a function or class."""
     name, path = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
-    if not isinstance(name, str) or name == "__main__" or name not in sys.modules:
+    if not isinstance(name, str) or name == "__main__" or package_of(name) not in sys.modules:
         return None
+    if name not in sys.modules:  # `np.recarray` names `numpy.rec`, which NumPy has yet to import.
+        with blocking_frameworks():
+            import_quietly([name])
     is_by_value = type(obj) is FunctionType and (is_notebooks(obj) or obj in sent_by_value)
     if is_by_value or not _can_be_imported(name):
         return None
