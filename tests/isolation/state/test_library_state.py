@@ -202,6 +202,20 @@ def test_an_assignment_counts_whatever_its_form_and_its_owner(changing):
     assert changing.quiet(show) == changing.quiet(show) == changing.run(show) == expected
 
 
+@pytest.mark.parametrize("owner", ["self", "cls"])
+def test_a_methods_own_attribute_does_not_make_a_librarys_namesake_travel(changing, owner):
+    getter = "def pid():\n global _pid\n _pid = _pid or os.getpid()\n return _pid"
+    changing.library("lazy", f"import os\n_pid = None\n{getter}")
+    changing.change(f"""
+        import lazy, os
+        class Job:
+            def start({owner}): {owner}._pid = 1
+        lazy.pid()
+    """)
+    show = "print(lazy.pid() == os.getpid())"
+    assert changing.quiet(show) == changing.run(show) == "True\n"
+
+
 def test_a_property_of_a_submodule_that_the_same_cell_imports(changing, tmp_path):
     (tmp_path / "site-packages" / "outer").mkdir()
     changing.library("outer/__init__", "")

@@ -52,8 +52,9 @@ def _note_statements(tree: ast.Module) -> None:
                 _note_statement(ast.Attribute(owner, name), is_call=False)
             case ast.Expr(ast.Call(function)):
                 _note_statement(function, is_call=True)
-            case ast.Attribute(_, name, ast.Store()):
-                _words.add(_ASSIGNING + name)  # The patterns miss one in a tuple of targets.
+            case ast.Attribute(owner, name, ast.Store()):
+                if not (isinstance(owner, ast.Name) and owner.id in ("self", "cls")):
+                    _words.add(_ASSIGNING + name)  # The patterns miss one in a tuple of targets.
                 _note_statement(node, is_call=False)
             case ast.Subscript(container, _, ast.Store()):
                 _note_statement(container, is_call=False)
